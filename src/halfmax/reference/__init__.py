@@ -1,0 +1,17 @@
+"""Each op in slow, obvious NumPy, and the error bound that the fast kernels keep."""
+
+from halfmax.reference.bounds import OPS, bound, errors, ulp_error, violations
+from halfmax.reference.ops import log_softmax, log_softmax_backward, logsumexp, softmax, softmax_backward
+
+__all__ = [
+    "OPS",
+    "bound",
+    "errors",
+    "log_softmax",
+    "log_softmax_backward",
+    "logsumexp",
+    "softmax",
+    "softmax_backward",
+    "ulp_error",
+    "violations",
+]

@@ -1,0 +1,77 @@
+"""The ops as textbook formulas. With default options they give the exact values that kernels are judged by."""
+
+from typing import Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from halfmax import arguments
+from halfmax.arguments import Axis
+from halfmax.formats import Array, widen
+from halfmax.reference.rows import Options, Rows
+
+
+@np.errstate(all="ignore")
+def softmax(x: ArrayLike, axis: Axis = -1, *, temperature: float = 1.0, **options: Unpack[Options]) -> Array:
+    """exp(x - max) / sum(exp(x - max))."""
+    rows = Rows(np.shape(x), axis, options)
+    exps = np.exp(_shifted(rows, rows.take(x, "x", -np.inf), temperature))
+    return rows.per_element(exps / rows.sum(exps), 0)
+
+
+@np.errstate(all="ignore")
+def log_softmax(
+    x: ArrayLike, axis: Axis = -1, *, temperature: float = 1.0, **options: Unpack[Options]
+) -> Array:
+    """x - max - log(sum(exp(x - max)))."""
+    rows = Rows(np.shape(x), axis, options)
+    shifted = _shifted(rows, rows.take(x, "x", -np.inf), temperature)
+    return rows.per_element(shifted - _log_sum(rows, shifted), -np.inf)
+
+
+@np.errstate(all="ignore")
+def logsumexp(
+    x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, **options: Unpack[Options]
+) -> Array:
+    """max + log(sum(exp(x - max)))."""
+    rows = Rows(np.shape(x), axis, options)
+    logits = rows.take(x, "x", -np.inf)
+    peak = _peak(rows, logits)
+    return rows.per_row(np.where(np.isfinite(peak), peak + _log_sum(rows, logits - peak), peak), keepdims)
+
+
+@np.errstate(all="ignore")
+def softmax_backward(y: ArrayLike, dy: ArrayLike, axis: Axis = -1, **options: Unpack[Options]) -> Array:
+    """y * (dy - sum(y * dy))."""
+    rows = Rows(np.shape(y), axis, options)
+    probabilities, upstream = rows.take(y, "y", 0), rows.take(dy, "dy", 0)
+    return rows.per_element(probabilities * (upstream - rows.sum(probabilities * upstream)), 0)
+
+
+@np.errstate(all="ignore")
+def log_softmax_backward(y: ArrayLike, dy: ArrayLike, axis: Axis = -1, **options: Unpack[Options]) -> Array:
+    """dy - exp(y) * sum(dy)."""
+    rows = Rows(np.shape(y), axis, options)
+    upstream = rows.take(dy, "dy", 0)
+    return rows.per_element(upstream - np.exp(rows.take(y, "y", 0)) * rows.sum(upstream), 0)
+
+
+def _peak(rows: Rows, logits: Array) -> Array:
+    return rows.compute.round(widen(logits).max(axis=-1, keepdims=True, initial=-np.inf))
+
+
+def _shifted(rows: Rows, logits: Array, temperature: float) -> Array:
+    temperature = arguments.real_number(temperature, "temperature")
+    arguments.check_temperature(temperature)
+    shifted = logits - _peak(rows, logits)
+    return shifted if temperature == 1 else rows.compute.round(widen(shifted) / temperature)
+
+
+def _log_sum(rows: Rows, shifted: Array) -> Array:
+    exps = np.exp(shifted)
+    if rows.emulates_accumulator:
+        return np.log(rows.sum(exps))
+    # The maximum's own term is exactly 1. Leaving it out keeps a tiny sum of the others from rounding away.
+    is_peak = shifted == 0
+    exps[is_peak & (np.cumsum(is_peak, axis=-1) == 1)] = 0
+    return np.log1p(rows.sum(exps))
