@@ -53,7 +53,7 @@ def bound(op: str, *inputs: ArrayLike, dtype: Any = None, **options: Any) -> Arr
 
 
 def violations(got: ArrayLike, op: str, *inputs: ArrayLike, **options: Any) -> Array:
-    """True for each element of `got` that is outside the bound for its format, or has a wrong special value."""
+    """True for each element of `got` that is outside its format's bound, or is a wrong special value."""
     result = np.asarray(got)
     exact, allowed = _exact_and_bound(op, inputs, result.dtype, options)
     arguments.check_same_shape("got", result.shape, exact.shape)
@@ -87,7 +87,7 @@ def cancellation_scale(op: str, *inputs: ArrayLike, **options: Any) -> Array:
         rows = _rows(inputs, {"axis": None, **options})
         peak = rows.take(inputs[0], "x", -np.inf).max(axis=-1, initial=-np.inf)
         peak = rows.per_row(peak, options.get("keepdims", False))
-        return np.abs(peak) + (ops.logsumexp(*inputs, **options) - peak)
+        return np.abs(peak) + (ops.logsumexp(inputs[0], **options) - peak)
     if len(inputs) == 1:
         return np.zeros(np.shape(inputs[0]))
     rows = _rows(inputs, options)

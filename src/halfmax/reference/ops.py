@@ -1,4 +1,4 @@
-"""The ops as textbook formulas. With default options they give the exact values that kernels are judged by."""
+"""The ops as textbook formulas. By default they give the exact values that kernels are judged by."""
 
 from typing import Unpack
 

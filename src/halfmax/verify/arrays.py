@@ -1,0 +1,23 @@
+"""Reading any library's array as NumPy, without importing that library."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from halfmax.arguments import refuse_masked_array
+from halfmax.formats import Array, format_of
+
+
+def as_numpy(values: Any, argument: str) -> Array:
+    """The same values in the same format, as a view if they are in host memory."""
+    refuse_masked_array(values, argument)
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(values, torch.Tensor)):
+        return np.asarray(values)
+    tensor = values.detach().cpu().resolve_neg().resolve_conj()
+    found = format_of(tensor.dtype)
+    if found is None:
+        return tensor.numpy()
+    # PyTorch does not export bfloat16 or the 8-bit formats, so they cross as integers.
+    return tensor.view(getattr(torch, f"int{8 * found.itemsize}")).numpy().view(found.dtype)
