@@ -1,0 +1,136 @@
+"""The two kinds of function that kernels are made of: `@kernel` (Python) and `@verb` (LLVM IR).
+
+`numba.njit` optimises and emits every helper for the host, and again inside each caller. Here Numba only
+types and lowers them, so the whole kernel is optimised once, for any target.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import codegen, compiler, types
+from numba.core.registry import cpu_target
+from numba.extending import lower_builtin, models, register_model
+
+CONTEXT = cpu_target.target_context
+
+
+class Value(NamedTuple):
+    """What a verb takes and gives: an LLVM value with its Numba type."""
+
+    type: Any
+    ir: Any
+
+
+class Function:
+    """Something that kernels can call. It is specialised for each distinct list of argument types."""
+
+    def __init__(self, definition: Callable[..., Any]) -> None:
+        self.definition = definition
+        self._numba_type_ = FunctionType(self)
+        lower_builtin(self, types.VarArg(types.Any))(self.lower)
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise TypeError(f"{self.definition.__qualname__} runs only inside a compiled kernel")
+
+    def result_type(self, argument_types: tuple[Any, ...]) -> Any:
+        raise NotImplementedError
+
+    def lower(self, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        raise NotImplementedError
+
+
+class Kernel(Function):
+    """A Python function that Numba compiles, inlined into its callers."""
+
+    inline = True
+
+    def __init__(self, definition: Callable[..., Any]) -> None:
+        super().__init__(definition)
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def compiled(self, argument_types: tuple[Any, ...]) -> Any:
+        if argument_types not in self._compiled:
+            flags = compiler.Flags()
+            flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+            flags.error_model = "numpy"
+            flags.forceinline = self.inline
+            library = Unoptimised(CONTEXT.codegen(), self.definition.__qualname__)
+            self._compiled[argument_types] = compiler.compile_extra(
+                cpu_target.typing_context, CONTEXT, self.definition, argument_types, None, flags, {}, library
+            )
+        return self._compiled[argument_types]
+
+    def result_type(self, argument_types: tuple[Any, ...]) -> Any:
+        return self.compiled(argument_types).signature.return_type
+
+    def lower(self, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        compiled = self.compiled(signature.args)
+        context.add_linking_libs([compiled.library])
+        # Kernels never raise, so the status that Numba returns beside the result is dropped.
+        return context.call_internal_no_propagate(builder, compiled.fndesc, signature, arguments)[1]
+
+
+class Subroutine(Kernel):
+    """A kernel that is large and seldom hot, so that its callers may share one copy."""
+
+    inline = False
+
+
+class Verb(Function):
+    """A Python function of an IR builder and `Value`s that writes LLVM IR."""
+
+    def result_type(self, argument_types: tuple[Any, ...]) -> Any:
+        # A dry run into a throwaway module, so that no verb has to state its types twice.
+        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "dry_run")
+        unknowns = [Value(each, CONTEXT.get_value_type(each)(ir.Undefined)) for each in argument_types]
+        result = self.definition(ir.IRBuilder(function.append_basic_block()), *unknowns)
+        return result.type if result else types.none
+
+    def lower(self, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = self.definition(builder, *map(Value, signature.args, arguments))
+        return result.ir if result else context.get_dummy_value()
+
+
+kernel, subroutine, verb = Kernel, Subroutine, Verb
+
+
+class FunctionType(types.Callable, types.Dummy):
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        super().__init__(f"{function.definition.__name__}_{id(function):x}")
+
+    def get_call_type(self, context: Any, arguments: Any, keywords: Any) -> Any:
+        plain = tuple(types.unliteral(each) for each in arguments)
+        return self.function.result_type(plain)(*plain)
+
+    def get_call_signatures(self) -> tuple[list[Any], bool]:
+        return [], True
+
+    def get_impl_key(self, signature: Any) -> Function:
+        return self.function
+
+
+register_model(FunctionType)(models.OpaqueModel)
+
+
+class Unoptimised(codegen.JITCodeLibrary):
+    """A Numba library that only collects IR."""
+
+    def __init__(self, generator: Any, name: str) -> None:
+        super().__init__(generator, name)
+        self.sources: list[str] = []
+
+    def add_ir_module(self, module: Any) -> None:
+        self.sources.append(str(module))
+
+    def finalize(self) -> None:
+        self._finalized = True
+
+    def callees(self) -> list[Any]:
+        return self._linking_libraries
+
+
+def parameter_count(function: Function) -> int:
+    return len(inspect.signature(function.definition).parameters)

@@ -1,0 +1,83 @@
+"""Reduces any shapes and strides to the few axes that a kernel walks, and chooses its tiling."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from halfmax.cpu.job import FIRST
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]
+    """In bytes, by slot."""
+
+
+class Geometry(NamedTuple):
+    tiling: Literal["rows", "columns", "transposed"]
+    across: Axis
+    """The axis along which a tile's rows follow each other."""
+    along: list[Axis]
+    """The reduced axes, innermost first."""
+    outer: list[Axis]
+
+    @property
+    def length(self) -> int:
+        return math.prod(axis.size for axis in self.along)
+
+    def is_packed(self, slot: int, itemsize: int) -> bool:
+        """Whether vectors can be loaded from this operand where it lies."""
+        step = self.along[0].strides[slot]
+        if self.tiling == "columns":
+            return is_packed([self.across], slot, itemsize) and is_packed(self.along, slot, step)
+        return is_packed(self.along, slot, itemsize)
+
+
+def innermost_first(strides: Sequence[int]) -> list[int]:
+    """An array's axes in memory order. Broadcast axes count as outermost."""
+    return sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]) or math.inf, -axis))
+
+
+def is_packed(axes: list[Axis], slot: int, step: int) -> bool:
+    for size, strides in axes:
+        if size > 1 and strides[slot] != step:
+            return False
+        step *= size
+    return True
+
+
+def geometry_of(
+    axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, short: int
+) -> Geometry:
+    """`itemsize` is the first input's, `width` a vector's, and rows up to `short` are worth transposing.
+
+    The order of a sum may depend only on the row's length and on whether it is contiguous. "columns" and
+    "transposed" add in one order and "rows" in another, so only the choice between the first two is free.
+    """
+    order = innermost_first([axis.strides[FIRST] for axis in axes])
+    along = _merged([axes[each] for each in order if each in reduced])
+    others = _merged([axes[each] for each in order if each not in reduced])
+    # The innermost axis, unless it cannot fill a vector and rows are not neighbours along it anyway.
+    across = others[0]
+    if across.size < width and across.strides[FIRST] != itemsize:
+        across = max(others, key=lambda axis: min(axis.size, width))
+    others.remove(across)
+
+    geometry = Geometry("rows", across, along, others)
+    if is_packed(along, FIRST, itemsize) and geometry.length > short:
+        return geometry
+    lies_along = 0 < abs(along[0].strides[FIRST]) < abs(across.strides[FIRST])
+    return geometry._replace(tiling="transposed" if lies_along else "columns")
+
+
+def _merged(axes: list[Axis]) -> list[Axis]:
+    """The fewest axes that visit the same elements in the same order, but at least one."""
+    merged: list[Axis] = []
+    for axis in axes:
+        if axis.size == 1:
+            continue
+        if merged and axis.strides == tuple(stride * merged[-1].size for stride in merged[-1].strides):
+            merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
+        else:
+            merged.append(axis)
+    return merged or [Axis(1, (0, 0, 0, 0))]

@@ -1,0 +1,118 @@
+"""What Python and the kernels agree on: variants, the layout of a job, and of a thread's scratch."""
+
+import struct
+from typing import Literal, NamedTuple
+
+from halfmax.cpu.targets import Target
+
+
+class Storage(NamedTuple):
+    """How an operand's elements are stored."""
+
+    name: str
+    itemsize: int
+    swapped: bool = False
+    keeps_subnormals: bool = False
+    """Rules out the bfloat16 instruction, which flushes them."""
+
+
+FIRST, SECOND, MASK, OUT = range(4)
+"""The operands' slots: x or y; dy; where; the result."""
+
+
+class Variant(NamedTuple):
+    """All that is fixed when a kernel is compiled. Sizes, strides and scalars are not."""
+
+    target: Target
+    op: str
+    tiling: Literal["rows", "columns", "transposed"]
+    is_long: bool
+    """Whether a row is more than one block."""
+    keeps_terms: bool
+    """Whether the terms of the sum wait in scratch for the finisher."""
+    compute_bits: int
+    storages: tuple[Storage | None, ...]
+    """By slot."""
+    gathered: tuple[bool, ...]
+    """By slot: whether the operand is not packed along the vectors, and so passes through a buffer."""
+    scales: bool
+    """alpha != 1."""
+    blends: bool
+    """beta != 0."""
+
+    @property
+    def is_precise(self) -> bool:
+        """Whether the result needs all of the compute format's accuracy. 16-bit results leave bits to spare."""
+        out = self.storages[OUT]
+        return self.compute_bits == 64 or (out is not None and out.itemsize > 2)
+
+
+class Header(NamedTuple):
+    """The run-time side of a job, as 8-byte fields. The table of axes follows it in memory.
+
+    A *tile* is up to `tile_rows` neighbouring rows by up to `block` positions along them. A *unit* is those
+    rows in full, and a *part* is the tiles of a unit that one thread sums before any merging.
+    """
+
+    kernel: int
+    """The address of the compiled variant."""
+    useful_threads: int
+    flushes: int
+    """Whether subnormal results may become zero."""
+    units: int
+    units_per_task: int
+    parts: int
+    part_length: int
+    block: int
+    length: int
+    """Elements in a row."""
+    rows: int
+    """Rows along the one axis that tiles span."""
+    tile_rows: int
+    tiles_across: int
+    along_rank: int
+    outer_rank: int
+    rate: float
+    """log2(e) / temperature, rounded to the compute format."""
+    rate_error: float
+    """What that rounding lost."""
+    per_rate: float
+    step: float
+    """A power of two of which every exponential's offset is a multiple."""
+    per_step: float
+    headroom: float
+    """1/2 where x - max may overflow although (x - max) / temperature does not; otherwise 1."""
+    per_temperature: float
+    """1 / (temperature * headroom)."""
+    alpha: float
+    beta: float
+
+
+HEADER = struct.Struct("".join("d" if kind is float else "q" for kind in Header.__annotations__.values()))
+HEADER_BYTES = HEADER.size
+
+AXIS_BYTES = 8 * 5
+"""An axis is its size and each slot's stride in bytes. First comes the axis across rows; then the reduced
+axes, innermost first; then the outer axes."""
+
+SUMMARIZE, CONCLUDE, FINISH = 1, 2, 4
+"""The stages of a job, as bits."""
+ALL_STAGES = SUMMARIZE | CONCLUDE | FINISH
+
+MOST_VECTORS_IN_A_RUN = 256
+"""Bounds the serial additions in one lane, and with them the error of a sum."""
+MOST_PARTS = 128
+
+# A thread's scratch, as offsets in bytes. When threads share a unit, they use one thread's last two areas.
+BUFFER_BYTES = 1 << 14
+STAGE_BYTES = 1 << 18
+SUMMARIES_BYTES = 1 << 19
+KEPT_BYTES = 1 << 20
+STAGE_AT = 4 * BUFFER_BYTES
+SUMMARIES_AT = STAGE_AT + 2 * STAGE_BYTES
+KEPT_AT = SUMMARIES_AT + SUMMARIES_BYTES
+SCRATCH_BYTES = KEPT_AT + KEPT_BYTES
+
+# The thread pool's memory, as offsets in bytes. Words that different threads write are a cache line apart.
+POOL_TAKEN, POOL_THREADS, POOL_ROUND, POOL_SEATS = 0, 8, 64, 128
+SEAT_STATE, SEAT_LOCK, SEAT_SCRATCH, SEAT_NEXT_TASK, SEAT_BYTES = 0, 8, 16, 128, 256

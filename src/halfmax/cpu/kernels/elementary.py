@@ -1,0 +1,121 @@
+"""exp and log1p. Each is within 1.5 ULP, except that exp for 16-bit results is within 2.8e-6."""
+
+import math
+from typing import NamedTuple
+
+from halfmax.cpu.compiler.functions import kernel
+from halfmax.cpu.kernels.coefficients import EXP2_NARROW, EXP2_NARROW_FROM_ZERO
+from halfmax.cpu.kernels.exact import two_sum
+from halfmax.cpu.vectors.arithmetic import (
+    exponent_field,
+    fma,
+    fractional_part,
+    low_bits_as_exponent,
+    maximum,
+    minimum,
+    polynomial,
+    splat,
+    times_two_to_floor,
+    where,
+)
+from halfmax.cpu.vectors.jobs import Job
+from halfmax.cpu.vectors.types import Vec
+
+LN2_HIGH = 45426 / 65536  # Few enough bits that its product with an exponent is exact.
+LN2_LOW = 1.4286068203094172321e-6
+SQRT2 = math.sqrt(2)
+
+NEAR_ZERO = 10.0
+"""In steps. Farther out, whatever is near enough to the peak to matter is within a factor 2 of the offset."""
+
+
+class Frame(NamedTuple):
+    """The scale of a row's exponentials: each is exp((x - offset) / temperature) / 2**shift.
+
+    Subtracting the maximum would round, which costs up to 64 ULP. Here the subtraction is exact: the offset
+    is 0 or very near x, and the shift is a whole number that goes straight into the exponent.
+    """
+
+    offset: Vec
+    shift: Vec
+
+
+@kernel
+def frame_at(job: Job, peak: Vec) -> Frame:
+    """The frame in which the exponential of `peak` is about 1.
+
+    Nearby peaks share an offset, so that moving a sum between their frames is exact.
+    """
+    top = finite(job, peak)
+    steps = top * job.per_step
+    far = where(abs(steps) < job.rounder / 4, finite(job, nearest(job, steps) * job.step), top)
+    offset = where(abs(steps) < NEAR_ZERO, 0.0, far)
+    return Frame(offset, nearest(job, (top - offset) * job.rate))
+
+
+@kernel
+def change_of_frame(job: Job, old: Frame, new: Frame) -> Vec:
+    """The factor that takes an exponential from one frame to that of a peak no lower."""
+    return precise_exp(job, old.offset, Frame(new.offset, new.shift - old.shift))
+
+
+@kernel
+def precise_exp(job: Job, x: Vec, frame: Frame) -> Vec:
+    distance, fraction, power = _split_exponent(job, x, frame)
+    return polynomial(fma(distance, job.rate_error, fraction), job.exp2_coefficients) * power
+
+
+@kernel
+def narrow_exp(job: Job, x: Vec, frame: Frame) -> Vec:
+    _, fraction, power = _split_exponent(job, x, frame)
+    return polynomial(fraction, EXP2_NARROW) * power
+
+
+@kernel
+def narrow_exp_avx512(job: Job, x: Vec, frame: Frame) -> Vec:
+    exponent = fma(x - frame.offset, job.rate, -frame.shift)
+    return times_two_to_floor(polynomial(fractional_part(exponent), EXP2_NARROW_FROM_ZERO), exponent)
+
+
+@kernel
+def _split_exponent(job: Job, x: Vec, frame: Frame) -> tuple[Vec, Vec, Vec]:
+    # At the lower limit the exponent field is 0, which makes the result exactly 0. NaN passes through.
+    distance = maximum((frame.shift - job.bias) * job.per_rate, x - frame.offset)
+    rounder = (job.rounder + job.bias) - frame.shift
+    whole = fma(distance, job.rate, rounder)
+    fraction = job.exact_fma(distance, splat(job.lanes, job.rate), rounder - whole)
+    return distance, fraction, low_bits_as_exponent(whole)
+
+
+@kernel
+def log1p(job: Job, high: Vec, low: Vec) -> Vec:
+    """log(1 + high + low), for a finite, non-negative `high` and a far smaller `low`."""
+    total, lost = two_sum(high, splat(job.lanes, 1.0))
+    exponent = exponent_of(job, total * SQRT2)
+    f = total * power_of_two(job, -exponent) - 1.0
+    # log(1 + f) = 2 atanh(s), arranged as f minus a small correction.
+    s = f / (f + 2.0)
+    half_square = 0.5 * f * f
+    small = fma(exponent, LN2_LOW, (lost + low) / total)
+    correction = half_square - fma(s, half_square + polynomial(s * s, job.log_coefficients), small)
+    return fma(exponent, LN2_HIGH, f - correction)
+
+
+@kernel
+def exponent_of(job: Job, magnitude: Vec) -> Vec:
+    return exponent_field(magnitude) - job.bias
+
+
+@kernel
+def power_of_two(job: Job, exponent: Vec) -> Vec:
+    return low_bits_as_exponent(exponent + (job.rounder + job.bias))
+
+
+@kernel
+def nearest(job: Job, x: Vec) -> Vec:
+    return (x + job.rounder) - job.rounder
+
+
+@kernel
+def finite(job: Job, x: Vec) -> Vec:
+    return minimum(job.largest, maximum(-job.largest, x))

@@ -1,0 +1,167 @@
+"""Finding a call's elements in memory, whatever their strides."""
+
+from typing import NamedTuple
+
+from halfmax.cpu.compiler.functions import kernel, subroutine
+from halfmax.cpu.job import AXIS_BYTES, BUFFER_BYTES, FIRST, HEADER_BYTES, MASK, OUT, SECOND
+from halfmax.cpu.vectors.jobs import Job
+from halfmax.cpu.vectors.memory import store, stream
+from halfmax.cpu.vectors.system import copy_bytes, read_constant
+from halfmax.cpu.vectors.types import Stream, Vec
+
+ACROSS, ALONG = 0, 1
+"""Indices into the table of axes: the one across rows, and the innermost reduced one."""
+
+
+class Tile(NamedTuple):
+    origins: tuple[int, int, int, int]
+    """By slot, the address of the start of the tile's first row."""
+    rows: int
+    start: int
+    length: int
+
+
+class Line(NamedTuple):
+    """The same stretch of each operand, packed: part of one row, or one position of neighbouring rows."""
+
+    first: Stream
+    second: Stream
+    mask: Stream
+    out: Stream
+    is_final: bool
+    """Whether `out` is the caller's, and not a staging area."""
+
+
+@kernel
+def unit_tile(job: Job, unit: int) -> Tile:
+    """The whole of a unit's rows."""
+    outer = unit // job.tiles_across if job.outer_rank else 0
+    row = (unit - outer * job.tiles_across) * job.tile_rows
+    origins = (
+        _origin(job, FIRST, outer, row),
+        _origin(job, SECOND, outer, row),
+        _origin(job, MASK, outer, row),
+        _origin(job, OUT, outer, row),
+    )
+    return Tile(origins, min(job.tile_rows, job.rows - row), 0, job.length)
+
+
+@kernel
+def open_line(job: Job, tile: Tile, row: int, position: int, count: int) -> Line:
+    """`count` elements from `position` of `row` on, in the direction of the tiling's vectors."""
+    return Line(
+        stream(job.lanes, job.first, _packed(job, tile, FIRST, row, position, count)),
+        stream(job.lanes, job.second, _packed(job, tile, SECOND, row, position, count)),
+        stream(job.lanes, job.mask, _packed(job, tile, MASK, row, position, count)),
+        stream(job.lanes, job.out, _packed(job, tile, OUT, row, position, count)),
+        True,
+    )
+
+
+@kernel
+def close_line(job: Job, tile: Tile, row: int, position: int, count: int) -> None:
+    """Make what was written to a line reach the result."""
+    if job.gathered[OUT]:
+        _copy_line(
+            job, OUT, tile.origins[OUT] + row * stride(job, ACROSS, OUT), tile.start + position, count, False
+        )
+
+
+@kernel
+def store_per_row(job: Job, tile: Tile, group: int, row: tuple[Vec, Vec]) -> None:
+    """The finisher of a reduction: one value for each row of a group."""
+    first_row, step = group * job.width, stride(job, ACROSS, OUT)
+    count, address = min(job.width, tile.rows - first_row), tile.origins[OUT] + first_row * step
+    store(stream(job.lanes, job.out, _buffer(job, OUT) if job.gathered[OUT] else address), 0, count, row[1])
+    if job.gathered[OUT]:
+        _copy_strided(_buffer(job, OUT), address, step, count, job.itemsizes[OUT], False)
+
+
+@kernel
+def address_of(job: Job, tile: Tile, slot: int, row: int, position: int) -> int:
+    """Right for an operand that is not gathered."""
+    along = (tile.start + position) * stride(job, ALONG, slot)
+    return tile.origins[slot] + row * stride(job, ACROSS, slot) + along
+
+
+@kernel
+def stride(job: Job, axis: int, slot: int) -> int:
+    return read_constant(job.header + HEADER_BYTES + axis * AXIS_BYTES + 8 * (1 + slot))
+
+
+@kernel
+def _size(job: Job, axis: int) -> int:
+    return stride(job, axis, -1)
+
+
+@kernel
+def _origin(job: Job, slot: int, outer: int, row: int) -> int:
+    address = read_constant(job.operands + 8 * slot) + row * stride(job, ACROSS, slot)
+    return address + _offset(job, slot, ALONG + job.along_rank, job.outer_rank, outer) if outer else address
+
+
+@kernel
+def _offset(job: Job, slot: int, first_axis: int, rank: int, index: int) -> int:
+    """Where the element with a flat `index` over `rank` axes lies."""
+    offset, last_axis = 0, first_axis + rank - 1
+    for axis in range(first_axis, last_axis):
+        index, remainder = divmod(index, _size(job, axis))
+        offset += remainder * stride(job, axis, slot)
+    return offset + index * stride(job, last_axis, slot)
+
+
+@kernel
+def _buffer(job: Job, slot: int) -> int:
+    return job.scratch + slot * BUFFER_BYTES
+
+
+@kernel
+def _packed(job: Job, tile: Tile, slot: int, row: int, position: int, count: int) -> int:
+    if not job.gathered[slot]:
+        return address_of(job, tile, slot, row, position)
+    if slot != OUT or job.blends:
+        _copy_line(
+            job,
+            slot,
+            tile.origins[slot] + row * stride(job, ACROSS, slot),
+            tile.start + position,
+            count,
+            True,
+        )
+    return _buffer(job, slot)
+
+
+@subroutine
+def _copy_line(job: Job, slot: int, row_address: int, position: int, count: int, inwards: bool) -> None:
+    """Copy a line into the slot's buffer, or out of it."""
+    buffer, itemsize = _buffer(job, slot), job.itemsizes[slot]
+    while count > 0:
+        address = row_address + _offset(job, slot, ALONG, job.along_rank, position)
+        axis, piece = ACROSS, count
+        if job.tiling.is_along:
+            axis, piece = ALONG, min(count, _size(job, ALONG) - position % _size(job, ALONG))
+        _copy_strided(buffer, address, stride(job, axis, slot), piece, itemsize, inwards)
+        buffer, position, count = buffer + piece * itemsize, position + piece, count - piece
+
+
+@subroutine
+def _copy_strided(buffer: int, address: int, step: int, count: int, itemsize: int, inwards: bool) -> None:
+    ends = (buffer, itemsize, address, step) if inwards else (address, step, buffer, itemsize)
+    # With a constant size, each copy is one move.
+    if step == itemsize:
+        copy_bytes(ends[0], ends[2], count * itemsize)
+    elif itemsize == 1:
+        _copy_each(ends, count, 1)
+    elif itemsize == 2:
+        _copy_each(ends, count, 2)
+    elif itemsize == 4:
+        _copy_each(ends, count, 4)
+    else:
+        _copy_each(ends, count, 8)
+
+
+@kernel
+def _copy_each(ends: tuple[int, int, int, int], count: int, itemsize: int) -> None:
+    destination, destination_step, source, source_step = ends
+    for index in range(count):
+        copy_bytes(destination + index * destination_step, source + index * source_step, itemsize)

@@ -1,0 +1,57 @@
+"""A variant, spelled out as the constants and functions that kernels read from `job`."""
+
+from typing import Any
+
+from halfmax.cpu.compiler.functions import Kernel
+from halfmax.cpu.job import Storage, Variant
+from halfmax.cpu.kernels import coefficients, elementary, schedules, teamwork
+from halfmax.cpu.kernels.columns import Columns, Transposed
+from halfmax.cpu.kernels.exact import split_fma
+from halfmax.cpu.kernels.operands import store_per_row
+from halfmax.cpu.kernels.ops import OPS
+from halfmax.cpu.kernels.rows import Rows
+from halfmax.cpu.targets import Target
+from halfmax.cpu.vectors.arithmetic import fma
+from halfmax.cpu.vectors.types import Lanes
+from halfmax.formats import FLOAT32, FLOAT64
+
+TILINGS: dict[str, Any] = {"rows": Rows, "columns": Columns, "transposed": Transposed}
+
+
+class Spec:
+    def __init__(self, variant: Variant) -> None:
+        self.op, self.tiling = OPS[variant.op], TILINGS[variant.tiling]
+        self.is_long, self.keeps_terms = variant.is_long, variant.keeps_terms
+        self.scales, self.blends = variant.scales, variant.blends
+        self.schedule = schedules.long_rows if variant.is_long else schedules.short_rows
+        self.reduces = not hasattr(self.op, "finish")
+        self.finish = store_per_row if self.reduces else self.tiling.finish
+        self.deliver = Rows.deliver if self.reduces else self.tiling.deliver
+
+        self.first, self.second, self.mask, self.out = variant.storages
+        self.itemsizes = tuple(each.itemsize if each else 0 for each in variant.storages)
+        self.gathered = variant.gathered
+        self.may_overflow = any(each and each.name != "float16" for each in (self.first, self.second))
+
+        compute = FLOAT32 if variant.compute_bits == 32 else FLOAT64
+        self.compute = Storage(compute.name, compute.itemsize)
+        self.lanes = Lanes(variant.target, variant.compute_bits)
+        self.width = self.lanes.width
+        self.largest = compute.largest
+        self.bias = 1.0 - compute.min_exponent
+        self.rounder = 1.5 * 2.0 ** (compute.precision - 1)
+        """Adding it rounds to a whole number, and leaves that number in the lowest bits."""
+
+        self.is_precise = variant.is_precise
+        narrow_exp = elementary.narrow_exp_avx512 if variant.target.is_avx512 else elementary.narrow_exp
+        self.exp = elementary.precise_exp if self.is_precise else narrow_exp
+        self.exact_fma = fma if variant.target.has_fma else split_fma
+        self.exp2_coefficients = coefficients.EXP2_SINGLE if compute is FLOAT32 else coefficients.EXP2_DOUBLE
+        self.log_coefficients = coefficients.LOG_SINGLE if compute is FLOAT32 else coefficients.LOG_DOUBLE
+
+
+def program(what: Variant | Target) -> tuple[list[Kernel], Any, Target]:
+    """What to compile for a variant, or for a target's thread pool."""
+    if isinstance(what, Variant):
+        return [schedules.work], Spec(what), what.target
+    return [teamwork.run, teamwork.run_on_arrays, teamwork.serve], what, what

@@ -1,0 +1,98 @@
+"""The two kinds of row statistics. In every vector here, each lane is another row."""
+
+from typing import NamedTuple
+
+from halfmax.cpu.compiler.functions import kernel
+from halfmax.cpu.kernels.elementary import Frame, change_of_frame, finite, frame_at, log1p
+from halfmax.cpu.kernels.exact import add_to_wide, add_wide
+from halfmax.cpu.kernels.operands import Tile
+from halfmax.cpu.vectors.arithmetic import maximum, minimum, splat, where
+from halfmax.cpu.vectors.jobs import Job
+from halfmax.cpu.vectors.lanes import all_true
+from halfmax.cpu.vectors.types import Vec
+
+HUGE = 2.0**64
+
+
+class Summary(NamedTuple):
+    """All that must be known of a stretch of a row: a wide sum, and the level that sets its scale."""
+
+    level: Vec
+    high: Vec
+    low: Vec
+
+
+class Exponentials:
+    """The level is the maximum, and the sum is of exponentials in its frame.
+
+    If the op `omits_peak`, one maximum stays out of the sum, so that the rest cannot round away beside it.
+    """
+
+    padding = -float("inf")
+
+    @kernel
+    def summarize(job: Job, tile: Tile, group: int) -> Summary:
+        peak = job.tiling.peaks(job, tile, group)
+        frame = frame_at(job, peak)
+        high, low, ties = job.tiling.sums(job, tile, group, (peak, frame))
+        if job.op.omits_peak:
+            high, low = add_to_wide(high, low, (ties - 1.0) * job.exp(job, minimum(job.largest, peak), frame))
+        return Summary(peak, high, low)
+
+    @kernel
+    def term(job: Job, scale: tuple[Vec, Frame], x: Vec, _: Vec) -> tuple[Vec, Vec]:
+        """What an element adds to the sum, and to the count of maxima left out of it."""
+        peak, frame = scale
+        term = job.exp(job, x, frame)
+        if job.op.omits_peak:
+            return where(x == peak, 0.0, term), where(x == peak, 1.0, 0.0)
+        return term, term
+
+    @kernel
+    def merge(job: Job, a: Summary, b: Summary) -> Summary:
+        peak = maximum(a.level, b.level)
+        frame = frame_at(job, peak)
+        for_a = change_of_frame(job, frame_at(job, a.level), frame)
+        for_b = change_of_frame(job, frame_at(job, b.level), frame)
+        high, low = b.high * for_b, b.low * for_b
+        if job.op.omits_peak:
+            runner_up = minimum(job.largest, minimum(a.level, b.level))
+            high, low = add_to_wide(high, low, job.exp(job, runner_up, frame))
+        high, low = add_wide(a.high * for_a, a.low * for_a, high, low)
+        return Summary(peak, high, low)
+
+
+@kernel
+def log_of_sum(job: Job, summary: Summary) -> Vec:
+    """logsumexp - max, from a summary that omits the peak."""
+    at_peak = job.exp(job, finite(job, summary.level), frame_at(job, summary.level))
+    rest = summary.high / at_peak
+    return log1p(job, rest, (job.exact_fma(-rest, at_peak, summary.high) + summary.low) / at_peak)
+
+
+class Gradients:
+    """The sum is of `weighted(y, dy * level)`. The level is 1, or tiny where the sum might overflow."""
+
+    padding = 0.0
+    omits_peak = False
+
+    @kernel
+    def summarize(job: Job, tile: Tile, group: int) -> Summary:
+        level = splat(job.lanes, 1.0)
+        high, low, _ = job.tiling.sums(job, tile, group, level)
+        if job.may_overflow and not all_true(abs(high) < HUGE):
+            level = where(abs(high) < HUGE, 1.0, 1 / HUGE)
+            high, low, _ = job.tiling.sums(job, tile, group, level)
+        return Summary(level, high, low)
+
+    @kernel
+    def term(job: Job, level: Vec, y: Vec, dy: Vec) -> tuple[Vec, Vec]:
+        term = job.op.weighted(y, dy * level)
+        return term, term
+
+    @kernel
+    def merge(job: Job, a: Summary, b: Summary) -> Summary:
+        level = minimum(a.level, b.level)
+        for_a, for_b = level / a.level, level / b.level
+        high, low = add_wide(a.high * for_a, a.low * for_a, b.high * for_b, b.low * for_b)
+        return Summary(level, high, low)

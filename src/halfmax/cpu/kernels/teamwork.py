@@ -1,0 +1,215 @@
+"""The thread pool's native side, which never takes the GIL.
+
+The caller works too, and tasks are claimed from counters, so it never waits for a worker that has not begun.
+"""
+
+from typing import Any
+
+from halfmax.cpu.compiler.functions import kernel, subroutine
+from halfmax.cpu.job import (
+    ALL_STAGES,
+    CONCLUDE,
+    FINISH,
+    POOL_ROUND,
+    POOL_SEATS,
+    POOL_TAKEN,
+    POOL_THREADS,
+    SCRATCH_BYTES,
+    SEAT_BYTES,
+    SEAT_LOCK,
+    SEAT_NEXT_TASK,
+    SEAT_SCRATCH,
+    SEAT_STATE,
+    SUMMARIZE,
+)
+from halfmax.cpu.vectors.jobs import Job, as_job
+from halfmax.cpu.vectors.memory import CACHE_LINE
+from halfmax.cpu.vectors.system import (
+    c_function,
+    call_address,
+    enter_float_mode,
+    exchange,
+    fetch_and_add,
+    leave_float_mode,
+    on_stack,
+    pause,
+    read_word,
+    replace_if,
+    write_word,
+)
+
+IDLE, ASLEEP, INVITED, WORKING = range(4)
+"""The states of a worker's seat."""
+
+SPINS_BETWEEN_YIELDS = 64
+YIELDS_BEFORE_SLEEP = 100
+"""About 0.2 ms: long enough to bridge the Python between two calls."""
+YIELDS_BEFORE_NAP = 25
+
+ARRAY_DATA_AT = object.__basicsize__
+"""An ndarray's data pointer follows its object header, as NumPy's stable C ABI lays down."""
+
+malloc, free = c_function("malloc"), c_function("free")
+sched_yield, usleep = c_function("sched_yield"), c_function("usleep")
+acquire_lock, release_lock = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
+
+
+@kernel
+def run(target: Any, pool: int, header: int, first: int, second: int, mask: int, out: int) -> int:
+    """Do a job on the operands at these addresses. Returns 1 if there was no memory for it."""
+    operands = on_stack(first, second, mask, out)
+    if replace_if(pool + POOL_TAKEN, 0, 1):
+        scratch = read_word(_seat(pool, 0) + SEAT_SCRATCH)
+        _lead(target, pool, as_job(target, header, operands, scratch, scratch))
+        write_word(pool + POOL_TAKEN, 0)
+        return 0
+    # Another thread's job has the workers, and so the cores: this one runs alone.
+    memory = malloc(SCRATCH_BYTES + CACHE_LINE)
+    if memory == 0:
+        return 1
+    scratch = (memory + CACHE_LINE) & -CACHE_LINE
+    _work_alone(target, as_job(target, header, operands, scratch, scratch))
+    free(memory)
+    return 0
+
+
+@kernel
+def run_on_arrays(target: Any, pool: int, header: int, first: int, second: int, mask: int, out: int) -> int:
+    """`run` on ndarray objects. Asking for their addresses in Python would cost more than a small job."""
+    first, second = read_word(first + ARRAY_DATA_AT), read_word(second + ARRAY_DATA_AT)
+    return run(
+        target, pool, header, first, second, read_word(mask + ARRAY_DATA_AT), read_word(out + ARRAY_DATA_AT)
+    )
+
+
+@kernel
+def serve(target: Any, pool: int, number: int) -> None:
+    """A worker's whole life."""
+    seat = _seat(pool, number)
+    while number:
+        if _wait_while(target, seat + SEAT_STATE, IDLE, YIELDS_BEFORE_SLEEP):
+            if replace_if(seat + SEAT_STATE, INVITED, WORKING):
+                _take_tasks(target, pool, number)
+                write_word(seat + SEAT_STATE, IDLE)
+        elif replace_if(seat + SEAT_STATE, IDLE, ASLEEP):
+            acquire_lock(read_word(seat + SEAT_LOCK), 1)
+
+
+@kernel
+def _lead(target: Any, pool: int, job: Job) -> None:
+    threads = min(read_word(pool + POOL_THREADS), job.useful_threads)
+    if threads == 1:
+        _work_alone(target, job)
+        return
+    # Units that would leave some threads with nothing are shared out part by part instead.
+    shared_units = job.units % threads if job.parts > 1 and job.units < 4 * threads else 0
+    if 2 * shared_units > min(threads, job.parts):
+        shared_units = 0
+    whole_units = job.units - shared_units
+    _hold_round(target, pool, job, threads, ALL_STAGES, whole_units)
+    for unit in range(whole_units, job.units):
+        _hold_round(target, pool, job, threads, SUMMARIZE, unit)
+        _work(target, job, unit, unit + 1, CONCLUDE, 0, 0)
+        _hold_round(target, pool, job, threads, FINISH, unit)
+
+
+@subroutine
+def _hold_round(target: Any, pool: int, job: Job, threads: int, stages: int, unit: int) -> None:
+    """Have the team do all stages of the units before `unit`, or one stage of that unit's parts."""
+    tasks = -(-unit // job.units_per_task) if stages == ALL_STAGES else job.parts
+    threads = min(threads, tasks)
+    if threads == 0:
+        return
+    write_word(
+        pool + POOL_ROUND, on_stack(job.header, job.operands, job.shared, threads, tasks, stages, unit)
+    )
+    for number in range(threads):
+        write_word(_seat(pool, number) + SEAT_NEXT_TASK, number * tasks // threads)
+    for number in range(1, threads):
+        if exchange(_seat(pool, number) + SEAT_STATE, INVITED) == ASLEEP:
+            release_lock(read_word(_seat(pool, number) + SEAT_LOCK))
+    _take_tasks(target, pool, 0)
+    for number in range(1, threads):
+        state = _seat(pool, number) + SEAT_STATE
+        if not replace_if(state, INVITED, IDLE) and not _wait_while(
+            target, state, WORKING, YIELDS_BEFORE_NAP
+        ):
+            # The worker may have lost its core. Sleeping lets the system move it to this one.
+            while read_word(state) == WORKING:
+                usleep(1)
+
+
+@subroutine
+def _take_tasks(target: Any, pool: int, number: int) -> None:
+    """Each thread begins with a range of its own, which its cache may still hold, and then helps the others."""
+    at = read_word(pool + POOL_ROUND)
+    threads, tasks, stages, unit = (
+        read_word(at + 24),
+        read_word(at + 32),
+        read_word(at + 40),
+        read_word(at + 48),
+    )
+    scratch = read_word(_seat(pool, number) + SEAT_SCRATCH)
+    job = as_job(
+        target,
+        read_word(at),
+        read_word(at + 8),
+        scratch,
+        scratch if stages == ALL_STAGES else read_word(at + 16),
+    )
+    for turn in range(threads):
+        owner = (number + turn) % threads
+        end = (owner + 1) * tasks // threads
+        while True:
+            task = fetch_and_add(_seat(pool, owner) + SEAT_NEXT_TASK, 1)
+            if task >= end:
+                break
+            if stages == ALL_STAGES:
+                first_unit = task * job.units_per_task
+                _work(
+                    target, job, first_unit, min(first_unit + job.units_per_task, unit), stages, 0, job.parts
+                )
+            else:
+                _work(target, job, unit, unit + 1, stages, task, task + 1)
+
+
+@kernel
+def _work_alone(target: Any, job: Job) -> None:
+    _work(target, job, 0, job.units, ALL_STAGES, 0, job.parts)
+
+
+@kernel
+def _work(
+    target: Any, job: Job, first_unit: int, end_unit: int, stages: int, first_part: int, end_part: int
+) -> None:
+    mode = enter_float_mode(target, job.flushes)
+    call_address(
+        job.kernel,
+        job.header,
+        job.operands,
+        job.scratch,
+        job.shared,
+        first_unit,
+        end_unit,
+        stages,
+        first_part,
+        end_part,
+    )
+    leave_float_mode(target, mode)
+
+
+@kernel
+def _wait_while(target: Any, address: int, state: int, yields: int) -> bool:
+    """Spin until the word changes, giving way to other threads now and then. False if it did not change."""
+    for _ in range(yields):
+        for _ in range(SPINS_BETWEEN_YIELDS):
+            if read_word(address) != state:
+                return True
+            pause(target)
+        sched_yield()
+    return False
+
+
+@kernel
+def _seat(pool: int, number: int) -> int:
+    return pool + POOL_SEATS + number * SEAT_BYTES

@@ -1,0 +1,162 @@
+"""Turns the description of a call into a compiled kernel and the bytes that tell it what to do."""
+
+import math
+import struct
+from fractions import Fraction
+from typing import NamedTuple
+
+from halfmax.cpu import job
+from halfmax.cpu.geometry import Axis, Geometry, geometry_of, is_packed
+from halfmax.cpu.job import FIRST, OUT, Header, Storage, Variant
+from halfmax.cpu.loader import function_address
+from halfmax.cpu.targets import Target, current_target
+from halfmax.formats import FLOAT32, FLOAT64, Format
+
+LOG2_E = Fraction("1.44269504088896340735992468100189213742664595")
+
+ORDINARY = 2.0**60
+"""Scalars within this factor of 1 are safe in float32, and beside flushed subnormals."""
+
+# Tuning. Results depend on the first two, which set the order of a sum, but not on the others.
+SHORT_ROW = 32
+COLUMN_BLOCK = 64
+TILE_BYTES = 1 << 15
+BYTES_PER_TASK = 1 << 15
+BYTES_PER_THREAD = 1 << 17
+
+
+class Operand(NamedTuple):
+    storage: Storage
+    strides: tuple[int, ...]
+    """In bytes, for each axis of the input; 0 where the operand is broadcast, or is a reduction's result."""
+
+
+class Scalars(NamedTuple):
+    temperature: float = 1.0
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    @property
+    def are_ordinary(self) -> bool:
+        return all(each == 0 or 1 / ORDINARY <= abs(each) <= ORDINARY for each in self)
+
+
+class Plan(NamedTuple):
+    job: bytes
+    wants_workers: bool
+
+
+def make_plan(
+    op: str,
+    shape: tuple[int, ...],
+    reduced: tuple[int, ...],
+    operands: list[Operand | None],
+    scalars: Scalars,
+) -> Plan:
+    """The plan for an input that is not empty. `operands` are by slot."""
+    variant, geometry = choose_variant(current_target(), op, shape, reduced, operands, scalars)
+    itemsize, length, rows = variant.compute_bits // 8, geometry.length, geometry.across.size
+    block = _block(variant.target, geometry, itemsize)
+    part_length = block * _ceil_div(_ceil_div(length, block), job.MOST_PARTS)
+    threads = max(1, math.prod(shape) * itemsize // BYTES_PER_THREAD)
+    tile_rows = _tile_rows(variant, min(block, length), rows)
+    tiles_across = _ceil_div(rows, tile_rows)
+    header = Header(
+        kernel=function_address(variant, "work"),
+        useful_threads=threads,
+        flushes=scalars.are_ordinary,
+        units=tiles_across * math.prod(axis.size for axis in geometry.outer),
+        units_per_task=_ceil_div(BYTES_PER_TASK, min(tile_rows, rows) * length * itemsize),
+        parts=_ceil_div(length, part_length),
+        part_length=part_length,
+        block=block,
+        length=length,
+        rows=rows,
+        tile_rows=tile_rows,
+        tiles_across=tiles_across,
+        along_rank=len(geometry.along),
+        outer_rank=len(geometry.outer),
+        alpha=scalars.alpha,
+        beta=scalars.beta,
+        **_temperature_fields(scalars.temperature, FLOAT32 if itemsize == 4 else FLOAT64, variant.is_precise),
+    )
+    axes = [geometry.across, *geometry.along, *geometry.outer]
+    table = b"".join(struct.pack("5q", size, *strides) for size, strides in axes)
+    return Plan(job.HEADER.pack(*header) + table, threads > 1)
+
+
+def choose_variant(
+    target: Target,
+    op: str,
+    shape: tuple[int, ...],
+    reduced: tuple[int, ...],
+    operands: list[Operand | None],
+    scalars: Scalars,
+) -> tuple[Variant, Geometry]:
+    storages = tuple(each.storage if each else None for each in operands)
+    itemsizes = [each.itemsize if each else 0 for each in storages]
+    itemsize = 8 if 8 in itemsizes or not scalars.are_ordinary else 4
+    strides = zip(*(each.strides if each else (0,) * len(shape) for each in operands), strict=True)
+    width = target.vector_bytes // itemsize
+    geometry = geometry_of(list(map(Axis, shape, strides)), reduced, itemsizes[FIRST], width, SHORT_ROW)
+
+    gathered = [size > 0 and not geometry.is_packed(slot, size) for slot, size in enumerate(itemsizes)]
+    if op == "logsumexp":
+        gathered[OUT] = not is_packed([geometry.across], OUT, itemsizes[OUT])
+    block = _block(target, geometry, itemsize)
+    is_long = geometry.length > block
+    room_for_terms = (
+        min(block * job.MOST_PARTS, job.KEPT_BYTES // itemsize) if geometry.tiling == "rows" else block
+    )
+    variant = Variant(
+        target=target,
+        op=op,
+        tiling=geometry.tiling,
+        is_long=is_long,
+        keeps_terms=op == "softmax" and geometry.length <= room_for_terms,
+        compute_bits=8 * itemsize,
+        storages=storages,
+        gathered=tuple(gathered),
+        scales=scalars.alpha != 1,
+        blends=scalars.beta != 0,
+    )
+    return variant, geometry
+
+
+def _block(target: Target, geometry: Geometry, itemsize: int) -> int:
+    """The positions in one tile."""
+    if geometry.tiling == "rows":
+        return job.MOST_VECTORS_IN_A_RUN * target.vector_bytes // itemsize
+    return job.MOST_VECTORS_IN_A_RUN if geometry.length <= job.MOST_VECTORS_IN_A_RUN else COLUMN_BLOCK
+
+
+def _tile_rows(variant: Variant, positions: int, rows: int) -> int:
+    itemsize = variant.compute_bits // 8
+    width = variant.target.vector_bytes // itemsize
+    if variant.tiling == "rows":
+        return 1 if variant.is_long else max(1, min(width, TILE_BYTES // 2 // (positions * itemsize)))
+    if variant.tiling == "transposed":
+        return width * max(1, TILE_BYTES // 4 // (max(positions, width) * width * itemsize))
+    fitting = TILE_BYTES // (positions * itemsize) // width * width
+    return min(max(fitting, 64), 1024)
+
+
+def _temperature_fields(temperature: float, compute: Format, is_precise: bool) -> dict[str, float]:
+    exact_rate = LOG2_E / Fraction(temperature)
+    rate = float(compute.dtype.type(float(exact_rate)))
+    # Between a quarter and a half of the distance over which an exponential falls to 0.
+    step = 2.0 ** math.ceil(math.log2((2 - compute.min_exponent) / 4 / rate))
+    headroom = 0.5 if temperature > 1 else 1.0
+    return {
+        "rate": rate,
+        "rate_error": float(exact_rate - Fraction(rate)) if is_precise else 0.0,
+        "per_rate": 1 / rate,
+        "step": step,
+        "per_step": 1 / step,
+        "headroom": headroom,
+        "per_temperature": 1 / (temperature * headroom),
+    }
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

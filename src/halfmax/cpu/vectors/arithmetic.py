@@ -1,0 +1,163 @@
+"""Lane-wise arithmetic. Wherever a vector is expected, a number stands for that number in every lane."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from numba.core import types
+from numba.extending import lower_builtin, type_callable
+
+from halfmax.cpu.compiler.functions import Value, verb
+from halfmax.cpu.vectors.types import (
+    I16,
+    I32,
+    Builder,
+    FlagsType,
+    LanesType,
+    VecType,
+    as_vector,
+    as_vectors,
+    call,
+    filled,
+    suffix,
+)
+
+
+@verb
+def splat(builder: Builder, lanes: Value, number: Value) -> Value:
+    vec = VecType(lanes.type.held)
+    return Value(vec, as_vector(builder, vec, number))
+
+
+@verb
+def fma(builder: Builder, *operands: Value) -> Value:
+    """a * b + c, rounded once where the target can and twice where it cannot."""
+    vec, a, b, c = as_vectors(builder, *operands)
+    if vec.lanes.target.has_fma:
+        return Value(vec, call(builder, f"llvm.fma.{suffix(a.type)}", a.type, a, b, c))
+    return Value(vec, builder.fadd(builder.fmul(a, b), c))
+
+
+@verb
+def polynomial(builder: Builder, x: Value, coefficients: Value) -> Value:
+    """Horner's rule, on coefficients given lowest power first."""
+    terms = [
+        Value(types.float64, builder.extract_value(coefficients.ir, i)) for i in range(len(coefficients.type))
+    ]
+    result = terms.pop()
+    while terms:
+        result = fma.definition(builder, result, x, terms.pop())
+    return result
+
+
+@verb
+def maximum(builder: Builder, *operands: Value) -> Value:
+    """The larger of two; the second if either is NaN."""
+    vec, a, b = as_vectors(builder, *operands)
+    return Value(vec, builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+@verb
+def minimum(builder: Builder, *operands: Value) -> Value:
+    """The smaller of two; the second if either is NaN."""
+    vec, a, b = as_vectors(builder, *operands)
+    return Value(vec, builder.select(builder.fcmp_ordered("<", a, b), a, b))
+
+
+@verb
+def where(builder: Builder, flags: Value, chosen: Value, otherwise: Value) -> Value:
+    vec = VecType(flags.type.lanes)
+    return Value(
+        vec, builder.select(flags.ir, as_vector(builder, vec, chosen), as_vector(builder, vec, otherwise))
+    )
+
+
+@verb
+def low_bits_as_exponent(builder: Builder, x: Value) -> Value:
+    """The power of two whose exponent field is the lowest bits of `x`."""
+    lanes = x.type.lanes
+    bits = builder.shl(builder.bitcast(x.ir, lanes.integers), filled(lanes.integers, lanes.fraction_bits))
+    return Value(x.type, builder.bitcast(bits, lanes.floats))
+
+
+@verb
+def exponent_field(builder: Builder, x: Value) -> Value:
+    """The biased exponent of a non-negative `x`, as a float."""
+    lanes = x.type.lanes
+    field = builder.lshr(builder.bitcast(x.ir, lanes.integers), filled(lanes.integers, lanes.fraction_bits))
+    return Value(x.type, builder.sitofp(builder.trunc(field, lanes.of(I32)), lanes.floats))
+
+
+@verb
+def upper_half(builder: Builder, x: Value) -> Value:
+    """`x` with the lower half of its significand cleared, so that the product of two such is exact."""
+    lanes = x.type.lanes
+    kept = filled(lanes.integers, -1 << (lanes.fraction_bits // 2 + 1))
+    return Value(
+        x.type, builder.bitcast(builder.and_(builder.bitcast(x.ir, lanes.integers), kept), lanes.floats)
+    )
+
+
+@verb
+def fractional_part(builder: Builder, x: Value) -> Value:
+    """x - floor(x), and 0 for an infinity. Only for float32 on AVX-512."""
+    towards_floor = I32(9)
+    return _avx512(builder, "reduce", x, towards_floor)
+
+
+@verb
+def times_two_to_floor(builder: Builder, x: Value, power: Value) -> Value:
+    """x * 2**floor(power). Only for float32 on AVX-512."""
+    return _avx512(builder, "scalef", x, power.ir)
+
+
+def _avx512(builder: Builder, instruction: str, x: Value, second: Any) -> Value:
+    every_lane, current_rounding = I16(-1), I32(4)
+    name = f"llvm.x86.avx512.mask.{instruction}.ps.512"
+    return Value(x.type, call(builder, name, x.ir.type, x.ir, second, x.ir, every_lane, current_rounding))
+
+
+def _overload(symbol: Any, definition: Callable[..., Value], *signatures: tuple[Any, ...]) -> None:
+    implementation = verb(definition)
+
+    def result_type(*operands: Any) -> Any:
+        is_ours = any(isinstance(each, LanesType) for each in operands)
+        return implementation.result_type(operands) if is_ours else None
+
+    unary, binary = (lambda a: result_type(a)), (lambda a, b: result_type(a, b))
+    type_callable(symbol)(lambda _: unary if len(signatures[0]) == 1 else binary)
+    for signature in signatures:
+        lower_builtin(symbol, *signature)(implementation.lower)
+
+
+def _arithmetic(instruction: str) -> Callable[..., Value]:
+    def definition(builder: Builder, *operands: Value) -> Value:
+        vec, a, b = as_vectors(builder, *operands)
+        return Value(vec, getattr(builder, instruction)(a, b))
+
+    return definition
+
+
+def _comparison(predicate: str) -> Callable[..., Value]:
+    def definition(builder: Builder, *operands: Value) -> Value:
+        vec, a, b = as_vectors(builder, *operands)
+        return Value(FlagsType(vec.lanes), builder.fcmp_ordered(predicate, a, b))
+
+    return definition
+
+
+def _absolute(builder: Builder, x: Value) -> Value:
+    return Value(x.type, call(builder, f"llvm.fabs.{suffix(x.ir.type)}", x.ir.type, x.ir))
+
+
+_PAIRS = ((VecType, VecType), (VecType, types.Number), (types.Number, VecType))
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _overload(getattr(operator, _name), _arithmetic(_instruction), *_PAIRS)
+    _overload(getattr(operator, f"i{_name}"), _arithmetic(_instruction), *_PAIRS)
+for _name, _predicate in {"eq": "==", "lt": "<", "gt": ">"}.items():
+    _overload(getattr(operator, _name), _comparison(_predicate), *_PAIRS)
+_overload(operator.neg, lambda builder, x: Value(x.type, builder.fneg(x.ir)), (VecType,))
+_overload(abs, _absolute, (VecType,))
+_overload(
+    operator.and_, lambda builder, a, b: Value(a.type, builder.and_(a.ir, b.ir)), (FlagsType, FlagsType)
+)

@@ -1,0 +1,160 @@
+"""Loading and storing vectors at any alignment, without ever touching an element past `count`."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from halfmax.cpu.compiler.functions import CONTEXT, Value, verb
+from halfmax.cpu.vectors.conversions import decode, encode
+from halfmax.cpu.vectors.lanes import lanes_below, transposed
+from halfmax.cpu.vectors.types import (
+    BIT,
+    BYTE,
+    I32,
+    WORD,
+    Builder,
+    FlagsType,
+    Lanes,
+    StreamType,
+    VecType,
+    call,
+    filled,
+    shuffled,
+    suffix,
+)
+
+CACHE_LINE = 64
+
+
+@verb
+def stream(builder: Builder, lanes: Value, storage: Value, address: Value) -> Value:
+    """The elements from `address` on. With no storage there is no stream."""
+    if storage.type == types.none:
+        return Value(types.none, CONTEXT.get_dummy_value())
+    return Value(
+        StreamType(lanes.type.held, storage.type.held), builder.inttoptr(address.ir, BYTE.as_pointer())
+    )
+
+
+@verb
+def load(builder: Builder, lanes: Value, source: Value, index: Value, count: Value) -> Value:
+    """`count` elements from `index` on, widened; the other lanes hold anything. Zeros if there is no stream."""
+    vec = VecType(lanes.type.held)
+    if source.type == types.none:
+        return Value(vec, filled(vec.lanes.floats, 0.0))
+    bits = _load_bits(builder, vec.lanes, _pointer(builder, source, index.ir), count.ir)
+    return Value(vec, decode(builder, vec.lanes, source.type.storage, bits))
+
+
+@verb
+def load_flags(builder: Builder, lanes: Value, source: Value, index: Value, count: Value) -> Value:
+    """Like `load`, for booleans. All true if there is no stream."""
+    flags = FlagsType(lanes.type.held)
+    if source.type == types.none:
+        return Value(flags, filled(flags.lanes.of(BIT), 1))
+    bits = _load_bits(builder, flags.lanes, _pointer(builder, source, index.ir), count.ir)
+    return Value(flags, builder.icmp_unsigned("!=", bits, filled(bits.type, 0)))
+
+
+@verb
+def store(builder: Builder, destination: Value, index: Value, count: Value, values: Value) -> None:
+    """Round the first `count` lanes and store them from `index` on."""
+    lanes, pointer = values.type.lanes, _pointer(builder, destination, index.ir)
+    bits = encode(builder, lanes, destination.type.storage, values.ir)
+    with builder.if_else(builder.icmp_signed("==", count.ir, WORD(lanes.width))) as (whole, partial):
+        with whole:
+            _store_vector(builder, bits, pointer)
+        with partial:
+            if lanes.target.is_avx512:
+                name, active = (
+                    f"llvm.masked.store.{suffix(bits.type)}.p0",
+                    lanes_below(builder, lanes, count.ir),
+                )
+                call(builder, name, ir.VoidType(), bits, _as_bytes(builder, pointer), I32(1), active)
+            else:
+                _store_in_pieces(builder, bits, pointer, count.ir)
+
+
+@verb
+def transpose_square(builder: Builder, square: Value, index: Value) -> None:
+    """Transpose, in place, as many consecutive vectors as a vector has lanes."""
+    lanes, start = square.type.lanes, _pointer(builder, square, index.ir)
+    pointers = [builder.gep(start, [WORD(row * lanes.width)]) for row in range(lanes.width)]
+    vectors = [builder.bitcast(_load_vector(builder, each, lanes.width), lanes.floats) for each in pointers]
+    for vector, pointer in zip(transposed(builder, vectors), pointers, strict=True):
+        _store_vector(builder, vector, pointer)
+
+
+@verb
+def prefetch(builder: Builder, address: Value) -> None:
+    """Ask for a cache line. Any address will do: a prefetch never faults."""
+    for_reading, into_second_level, of_data = I32(0), I32(2), I32(1)
+    pointer = builder.inttoptr(address.ir, BYTE.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_second_level, of_data)
+
+
+def _pointer(builder: Builder, elements: Value, index: Any) -> Any:
+    element = ir.IntType(8 * elements.type.storage.itemsize)
+    return builder.gep(builder.bitcast(elements.ir, element.as_pointer()), [index])
+
+
+def _as_bytes(builder: Builder, pointer: Any) -> Any:
+    return builder.bitcast(pointer, BYTE.as_pointer())
+
+
+def _load_vector(builder: Builder, pointer: Any, width: int) -> Any:
+    return builder.load(
+        builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, width).as_pointer()), align=1
+    )
+
+
+def _store_vector(builder: Builder, vector: Any, pointer: Any) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
+def _load_bits(builder: Builder, lanes: Lanes, pointer: Any, count: Any) -> Any:
+    vector_type = lanes.of(pointer.type.pointee)
+    zeros = filled(vector_type, 0)
+    if lanes.target.is_avx512:
+        name, active = f"llvm.masked.load.{suffix(vector_type)}.p0", lanes_below(builder, lanes, count)
+        return call(builder, name, vector_type, _as_bytes(builder, pointer), I32(1), active, zeros)
+    result = cgutils.alloca_once_value(builder, zeros)
+    with builder.if_else(builder.icmp_signed("==", count, WORD(lanes.width))) as (whole, partial):
+        with whole:
+            builder.store(_load_vector(builder, pointer, lanes.width), result)
+        with partial:
+            # From the end backwards, so that each piece goes in front of the rest by a fixed shuffle.
+            for size in reversed(_piece_sizes(lanes.width)):
+                with builder.if_then(_has_piece(builder, count, size)):
+                    piece = _load_vector(builder, _piece_at(builder, pointer, count, size), size)
+                    piece = shuffled(builder, piece, piece, [lane % size for lane in range(lanes.width)])
+                    order = [*range(size), *range(lanes.width, 2 * lanes.width - size)]
+                    builder.store(shuffled(builder, piece, builder.load(result), order), result)
+    return builder.load(result)
+
+
+def _store_in_pieces(builder: Builder, bits: Any, pointer: Any, count: Any) -> None:
+    width = bits.type.count
+    rest = cgutils.alloca_once_value(builder, bits)
+    for size in _piece_sizes(width):
+        with builder.if_then(_has_piece(builder, count, size)):
+            vector = builder.load(rest)
+            piece = shuffled(builder, vector, vector, range(size))
+            _store_vector(builder, piece, _piece_at(builder, pointer, count, size))
+            builder.store(
+                shuffled(builder, vector, vector, [size + lane % size for lane in range(width)]), rest
+            )
+
+
+def _piece_sizes(width: int) -> list[int]:
+    """Without masked moves, a partial vector is one piece for each bit of its count, the largest first."""
+    return [width >> level for level in range(1, width.bit_length())]
+
+
+def _has_piece(builder: Builder, count: Any, size: int) -> Any:
+    return builder.icmp_unsigned("!=", builder.and_(count, WORD(size)), WORD(0))
+
+
+def _piece_at(builder: Builder, pointer: Any, count: Any, size: int) -> Any:
+    return builder.gep(pointer, [builder.and_(count, WORD(-2 * size))])

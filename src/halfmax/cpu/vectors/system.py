@@ -1,0 +1,118 @@
+"""Verbs on plain memory and the machine: words, atomics, C calls and the floating-point mode."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from halfmax.cpu.compiler.functions import Value, verb
+from halfmax.cpu.vectors.types import BIT, BYTE, I32, WORD, Builder, call
+
+_NEAREST_AND_NO_TRAPS = 0x1F80
+_FLUSH_TO_ZERO = 0x8000
+
+
+@verb
+def read_constant(builder: Builder, address: Value) -> Value:
+    """A word that does not change during the call, so that reads of it can leave loops."""
+    return Value(types.int64, load_invariant(builder, address.ir, WORD))
+
+
+@verb
+def read_word(builder: Builder, address: Value) -> Value:
+    """Sees all that was written before the `write_word` whose value it returns."""
+    return Value(types.int64, builder.load_atomic(_word(builder, address), "acquire", 8))
+
+
+@verb
+def write_word(builder: Builder, address: Value, value: Value) -> None:
+    builder.store_atomic(value.ir, _word(builder, address), "release", 8)
+
+
+@verb
+def exchange(builder: Builder, address: Value, value: Value) -> Value:
+    return Value(types.int64, builder.atomic_rmw("xchg", _word(builder, address), value.ir, "acq_rel"))
+
+
+@verb
+def fetch_and_add(builder: Builder, address: Value, value: Value) -> Value:
+    return Value(types.int64, builder.atomic_rmw("add", _word(builder, address), value.ir, "acq_rel"))
+
+
+@verb
+def replace_if(builder: Builder, address: Value, expected: Value, value: Value) -> Value:
+    """Atomically write `value` if the word holds `expected`, and say whether it did."""
+    outcome = builder.cmpxchg(_word(builder, address), expected.ir, value.ir, "acq_rel", "acquire")
+    return Value(types.boolean, builder.extract_value(outcome, 1))
+
+
+@verb
+def on_stack(builder: Builder, *words: Value) -> Value:
+    """The address of these words, valid until the calling function returns."""
+    slots = cgutils.alloca_once(builder, WORD, size=len(words))
+    for index, word in enumerate(words):
+        builder.store(word.ir, builder.gep(slots, [WORD(index)]))
+    return Value(types.int64, builder.ptrtoint(slots, WORD))
+
+
+@verb
+def copy_bytes(builder: Builder, destination: Value, source: Value, size: Value) -> None:
+    pointers = (builder.inttoptr(each.ir, BYTE.as_pointer()) for each in (destination, source))
+    call(builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, size.ir, BIT(0))
+
+
+@verb
+def call_address(builder: Builder, address: Value, *words: Value) -> Value:
+    """Call the C function at `address`, which takes words and returns one."""
+    function = builder.inttoptr(address.ir, ir.FunctionType(WORD, [WORD] * len(words)).as_pointer())
+    return Value(types.int64, builder.call(function, [each.ir for each in words]))
+
+
+def c_function(name: str) -> verb:
+    """A function of the C library or of CPython, whose arguments and result each fit a word."""
+    return verb(lambda builder, *words: Value(types.int64, call(builder, name, WORD, *(w.ir for w in words))))
+
+
+@verb
+def pause(builder: Builder, target: Value) -> None:
+    """Tell the core that this is a spin loop."""
+    if _is_x86(target):
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@verb
+def enter_float_mode(builder: Builder, target: Value, flushes: Value) -> Value:
+    """Round to nearest whatever the thread's mode was, and return that mode for `leave_float_mode`.
+
+    Many x86 cores take over 100 cycles to make a subnormal, so results that small can be flushed to zero.
+    """
+    if not _is_x86(target):
+        return Value(types.int64, WORD(0))
+    slot = cgutils.alloca_once(builder, I32)
+    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(slot, BYTE.as_pointer()))
+    before = builder.zext(builder.load(slot), WORD)
+    flush = builder.select(builder.icmp_unsigned("!=", flushes.ir, WORD(0)), WORD(_FLUSH_TO_ZERO), WORD(0))
+    mode = builder.or_(flush, WORD(_NEAREST_AND_NO_TRAPS))
+    leave_float_mode.definition(builder, target, Value(types.int64, mode))
+    return Value(types.int64, before)
+
+
+@verb
+def leave_float_mode(builder: Builder, target: Value, mode: Value) -> None:
+    if _is_x86(target):
+        slot = cgutils.alloca_once_value(builder, builder.trunc(mode.ir, I32))
+        call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(slot, BYTE.as_pointer()))
+
+
+def load_invariant(builder: Builder, address: Any, value_type: Any) -> Any:
+    value = builder.load(builder.inttoptr(address, value_type.as_pointer()))
+    value.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return value
+
+
+def _word(builder: Builder, address: Value) -> Any:
+    return builder.inttoptr(address.ir, WORD.as_pointer())
+
+
+def _is_x86(target: Value) -> bool:
+    return target.type.held.architecture == "x86_64"
