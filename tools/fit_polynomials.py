@@ -26,9 +26,7 @@ def fit(function, size, interval, degree, dtype, constant=None):
     They are rounded to `dtype` one by one, so that the later ones make up for the earlier ones' rounding.
     """
     low, high = interval
-    points = [
-        mp.mpf(float(p)) for p in low + (high - low) * np.sin(np.linspace(1e-3, np.pi / 2, POINTS)) ** 2
-    ]
+    points = [mp.mpf(float(p)) for p in low + (high - low) * np.sin(np.linspace(1e-3, np.pi / 2, POINTS)) ** 2]
     basis = np.array([[float(p**power / size(p)) for power in range(degree + 1)] for p in points])
     coefficients = [mp.mpf(constant or 0)] + [mp.mpf(0)] * degree
 

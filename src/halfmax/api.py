@@ -1,5 +1,6 @@
 """The public functions."""
 
+from types import EllipsisType
 from typing import Any
 
 from halfmax.arguments import Axis
@@ -17,7 +18,7 @@ def softmax(
     out: Any = None,
     alpha: float = 1.0,
     beta: float = 0.0,
-    dim: Axis = ...,  # type: ignore[assignment]
+    dim: Axis | EllipsisType = ...,
 ) -> Any:
     """exp(x / temperature), normalised to sum to 1 along `axis`.
 
@@ -50,7 +51,7 @@ def log_softmax(
     out: Any = None,
     alpha: float = 1.0,
     beta: float = 0.0,
-    dim: Axis = ...,  # type: ignore[assignment]
+    dim: Axis | EllipsisType = ...,
 ) -> Any:
     """The logarithm of `softmax`, with the same arguments and bounds. What `where` leaves out gives -inf.
 
@@ -67,8 +68,8 @@ def logsumexp(
     where: Any = None,
     keepdims: bool = False,
     dtype: Any = None,
-    dim: Axis = ...,  # type: ignore[assignment]
-    keepdim: bool = ...,  # type: ignore[assignment]
+    dim: Axis | EllipsisType = ...,
+    keepdim: bool | EllipsisType = ...,
 ) -> Any:
     """log(sum(exp(x))) along `axis`, by default over the whole array, with no overflow on the way.
 
@@ -90,7 +91,7 @@ def softmax_backward(
     out: Any = None,
     alpha: float = 1.0,
     beta: float = 0.0,
-    dim: Axis = ...,  # type: ignore[assignment]
+    dim: Axis | EllipsisType = ...,
 ) -> Any:
     """y * (dy - sum(y * dy)): the gradient by the logits, given `y = softmax(x)` and the gradient `dy` by y.
 
@@ -111,7 +112,7 @@ def log_softmax_backward(
     out: Any = None,
     alpha: float = 1.0,
     beta: float = 0.0,
-    dim: Axis = ...,  # type: ignore[assignment]
+    dim: Axis | EllipsisType = ...,
 ) -> Any:
     """dy - exp(y) * sum(dy): like `softmax_backward`, given `y = log_softmax(x)`."""
     axis = axis if dim is ... else _alias("dim", dim, "axis", axis, -1)

@@ -30,8 +30,7 @@ def reduced_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
             raise TypeError(f"axis is {axis!r}; accepted: an int, a tuple of ints or None")
         if not -rank <= index < rank:
             raise AxisError(
-                f"axis {index} is out of bounds for an array of dimension {ndim}; "
-                f"accepted: {-rank} to {rank - 1}"
+                f"axis {index} is out of bounds for an array of dimension {ndim}; accepted: {-rank} to {rank - 1}"
             )
         axes.append(index % rank)
     if len(set(axes)) < len(axes):
@@ -61,9 +60,7 @@ def mask_array(where: Any, shape: Shape) -> Array:
     """`where` as a boolean NumPy array, checked to broadcast to `shape`."""
     mask = _plain_array(where, "where")
     if mask.dtype.kind != "b":
-        raise TypeError(
-            f"where holds {mask.dtype} data; accepted: booleans, with False to leave an element out"
-        )
+        raise TypeError(f"where holds {mask.dtype} data; accepted: booleans, with False to leave an element out")
     check_broadcasts(mask.shape, shape)
     return mask
 
@@ -101,9 +98,7 @@ def check_blend(alpha: float, beta: float, has_destination: bool, destination: s
         if not math.isfinite(value):
             raise ValueError(f"{argument} is {value!r}; it must be finite")
     if beta != 0 and not has_destination:
-        raise ValueError(
-            f"beta is {beta!r}, but there is nothing to blend with; pass {destination}= or beta=0"
-        )
+        raise ValueError(f"beta is {beta!r}, but there is nothing to blend with; pass {destination}= or beta=0")
 
 
 def refuse_masked_array(values: Any, argument: str) -> None:

@@ -58,7 +58,7 @@ def format_of(spec: Any) -> Format | None:
     if type(spec).__module__ == "torch":
         spec = str(spec).removeprefix("torch.")
     try:
-        return _describe(np.dtype(spec).type)
+        return None if spec is None else _describe(np.dtype(spec).type)
     except (TypeError, ValueError):
         return None
 

@@ -2,9 +2,13 @@
 
 import typer
 
+from halfmax.cli.bench import bench
 from halfmax.cli.console import fail
+from halfmax.cli.info import info
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(bench)
+app.command()(info)
 
 
 @app.callback()

@@ -63,9 +63,7 @@ def _source_digest() -> str:
 
 @cache
 def _toolchain() -> str:
-    return (
-        f"{importlib.metadata.version('numba')} {llvmlite.__version__} {HOST_SYSTEM} {object.__basicsize__}"
-    )
+    return f"{importlib.metadata.version('numba')} {llvmlite.__version__} {HOST_SYSTEM} {object.__basicsize__}"
 
 
 _SOURCES_AT_IMPORT = _source_digest()

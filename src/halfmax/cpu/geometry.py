@@ -46,9 +46,7 @@ def is_packed(axes: list[Axis], slot: int, step: int) -> bool:
     return True
 
 
-def geometry_of(
-    axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, short: int
-) -> Geometry:
+def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, short: int) -> Geometry:
     """`itemsize` is the first input's, `width` a vector's, and rows up to `short` are worth transposing.
 
     The order of a sum may depend only on the row's length and on whether it is contiguous. "columns" and

@@ -105,9 +105,7 @@ def choose_variant(
         gathered[OUT] = not is_packed([geometry.across], OUT, itemsizes[OUT])
     block = _block(target, geometry, itemsize)
     is_long = geometry.length > block
-    room_for_terms = (
-        min(block * job.MOST_PARTS, job.KEPT_BYTES // itemsize) if geometry.tiling == "rows" else block
-    )
+    room_for_terms = min(block * job.MOST_PARTS, job.KEPT_BYTES // itemsize) if geometry.tiling == "rows" else block
     variant = Variant(
         target=target,
         op=op,

@@ -17,9 +17,7 @@ MOST_THREADS = 1024
 
 _POINTER = ctypes.c_void_p
 _new_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
-_take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(
-    ("PyThread_acquire_lock", ctypes.pythonapi)
-)
+_take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 
 
 class Pool:
@@ -70,9 +68,7 @@ class Pool:
         self._word(seat + job.SEAT_SCRATCH).value = _permanent_memory(job.SCRATCH_BYTES)
         # Counted first: if Ctrl-C interrupts the start, an empty seat is harmless, but a shared one is not.
         self._seats += 1
-        threading.Thread(
-            target=serve, args=(self.address.value, number), name=f"halfmax-{number}", daemon=True
-        ).start()
+        threading.Thread(target=serve, args=(self.address.value, number), name=f"halfmax-{number}", daemon=True).start()
 
     def _word(self, offset: int) -> ctypes.c_int64:
         return ctypes.c_int64.from_address((self.address.value or 0) + offset)

@@ -126,14 +126,12 @@ def _prepare(
     shown = [each for each in range(len(shape)) if keepdims or each not in collapsed]
     allocation = tuple(full_shape[each] for each in shown), dtype, tuple(result[1][each] for each in shown)
     if 0 in shape:
-        return Call(None, None, False, *allocation[:2], None)
+        return Call(None, None, False, allocation[0], dtype, None)
 
-    operands = [
-        each and _operand(each, len(shape), op == "logsumexp") for each in (first, second, mask, result)
-    ]
+    operands = [each and _operand(each, len(shape), op == "logsumexp") for each in (first, second, mask, result)]
     plan = make_plan(op, shape, reduced, operands, Scalars(temperature, alpha, beta))
     run = entry_point("run_on_arrays", ctypes.c_void_p, ctypes.c_char_p, *[ctypes.py_object] * 4)
-    return Call(run, *plan, *allocation)
+    return Call(run, plan.job, plan.wants_workers, *allocation)
 
 
 def _float_array(values: Any, argument: str) -> Array:
@@ -177,8 +175,11 @@ def _check_out_layout(out: Layout, shape: Shape, dtype: np.dtype[Any] | None) ->
     arguments.check_same_shape("out", out[0], shape)
     if dtype is not None and dtype != own.dtype:
         raise ValueError(f"dtype is {dtype.name}, but out is {own.name}; they must agree")
-    if any(size > 1 and stride == 0 for size, stride in zip(shape, out[1], strict=True)) and 0 not in shape:
-        raise ValueError(f"out has strides {out[1]}, so its elements share memory; each needs its own")
+    span = own.itemsize
+    for stride, size in sorted(zip(map(abs, out[1]), shape, strict=True)) if 0 not in shape else []:
+        if size > 1 and stride < span:
+            raise ValueError(f"out has strides {out[1]}, so its elements may share memory; each needs its own")
+        span += stride * (size - 1)
 
 
 def _apart_from(out: Array, array: Array) -> Array:

@@ -20,9 +20,7 @@ def softmax(x: ArrayLike, axis: Axis = -1, *, temperature: float = 1.0, **option
 
 
 @np.errstate(all="ignore")
-def log_softmax(
-    x: ArrayLike, axis: Axis = -1, *, temperature: float = 1.0, **options: Unpack[Options]
-) -> Array:
+def log_softmax(x: ArrayLike, axis: Axis = -1, *, temperature: float = 1.0, **options: Unpack[Options]) -> Array:
     """x - max - log(sum(exp(x - max)))."""
     rows = Rows(np.shape(x), axis, options)
     shifted = _shifted(rows, rows.take(x, "x", -np.inf), temperature)
@@ -30,9 +28,7 @@ def log_softmax(
 
 
 @np.errstate(all="ignore")
-def logsumexp(
-    x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, **options: Unpack[Options]
-) -> Array:
+def logsumexp(x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, **options: Unpack[Options]) -> Array:
     """max + log(sum(exp(x - max)))."""
     rows = Rows(np.shape(x), axis, options)
     logits = rows.take(x, "x", -np.inf)

@@ -35,9 +35,7 @@ class Rows:
 
     def __init__(self, shape: arguments.Shape, axis: Axis, options: Options) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
-            raise TypeError(
-                f"unknown argument {min(unknown)!r}; accepted: {', '.join(Options.__annotations__)}"
-            )
+            raise TypeError(f"unknown argument {min(unknown)!r}; accepted: {', '.join(Options.__annotations__)}")
         self.shape = shape
         self.axes = arguments.reduced_axes(axis, len(shape))
         self.others = tuple(each for each in range(len(shape)) if each not in self.axes)
@@ -66,9 +64,7 @@ class Rows:
         """An input as rows in the compute format, with `left_out` in place of what `where` excludes."""
         array = arguments.real_array(values, argument)
         arguments.check_same_shape(argument, array.shape, self.shape)
-        return np.where(
-            self.included, self.compute.round(self._as_table(array)), self.compute.round(left_out)
-        )
+        return np.where(self.included, self.compute.round(self._as_table(array)), self.compute.round(left_out))
 
     def sum(self, terms: Array) -> Array:
         return self.compute.round(ordered_sum(terms, self.accumulate, self.order))

@@ -16,7 +16,7 @@ class Static(types.Dummy):
 
     def __init__(self, held: Any) -> None:
         self.held = held
-        super().__init__(f"static_{hash(held):x}")
+        super().__init__(f"{type(self).__name__}_{hash(held):x}")
 
     @property
     def key(self) -> Any:

@@ -62,9 +62,7 @@ def open_line(job: Job, tile: Tile, row: int, position: int, count: int) -> Line
 def close_line(job: Job, tile: Tile, row: int, position: int, count: int) -> None:
     """Make what was written to a line reach the result."""
     if job.gathered[OUT]:
-        _copy_line(
-            job, OUT, tile.origins[OUT] + row * stride(job, ACROSS, OUT), tile.start + position, count, False
-        )
+        _copy_line(job, OUT, tile.origins[OUT] + row * stride(job, ACROSS, OUT), tile.start + position, count, False)
 
 
 @kernel

@@ -23,7 +23,7 @@ class Softmax(Exponentials):
     @kernel
     def conclude(job: Job, summary: Summary) -> Row:
         if not job.is_precise:
-            return Row(summary.level, 1.0 / summary.high)
+            return Row(summary.level, 1.0 / summary.high + _nan_if_infinite(summary.level))
         high, low = two_sum(summary.high, summary.low)
         guess = 1.0 / high
         shortfall = job.exact_fma(-guess, high, splat(job.lanes, 1.0)) - guess * low
@@ -40,8 +40,7 @@ class LogSoftmax(Exponentials):
 
     @kernel
     def conclude(job: Job, summary: Summary) -> Row:
-        nan_if_infinite = summary.level - summary.level
-        return Row(summary.level * job.headroom, log_of_sum(job, summary) + nan_if_infinite)
+        return Row(summary.level * job.headroom, log_of_sum(job, summary) + _nan_if_infinite(summary.level))
 
     @kernel
     def finish(job: Job, row: Row, x: Vec, _: Vec) -> Vec:
@@ -90,6 +89,11 @@ class LogSoftmaxBackward(Backward):
         overflowing = (shift + (job.bias + 1.0)) * job.per_rate
         scaled_exp = job.exp(job, minimum(overflowing, y), Frame(splat(job.lanes, 0.0), shift))
         return fma(scaled_exp, -row.value * power_of_two(job, shift), dy * level) * per_level
+
+
+@kernel
+def _nan_if_infinite(peak: Vec) -> Vec:
+    return peak - peak
 
 
 @kernel

@@ -10,7 +10,7 @@ from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import FIRST, KEPT_AT, OUT, SECOND
 from halfmax.cpu.kernels.operands import Tile, address_of, close_line, open_line
 from halfmax.cpu.kernels.runs import run_finish, run_peak, run_sum
-from halfmax.cpu.vectors.arithmetic import splat
+from halfmax.cpu.vectors.arithmetic import minimum, splat
 from halfmax.cpu.vectors.jobs import Job
 from halfmax.cpu.vectors.lanes import max_of_lanes, spread_lane, sum_of_lanes, with_lane
 from halfmax.cpu.vectors.memory import stream
@@ -39,9 +39,7 @@ class Rows:
         highs = lows = counts = splat(job.lanes, 0.0)
         for row in range(tile.rows):
             line, kept = open_line(job, tile, row, 0, tile.length), _kept(job, tile, row)
-            high, low, ties = run_sum(
-                job, line, tile.length, spread_lane(scale, row), kept, _upcoming(job, tile, row)
-            )
+            high, low, ties = run_sum(job, line, tile.length, spread_lane(scale, row), kept, _upcoming(job, tile, row))
             high, low = _fold(job, high, low)
             highs, lows = with_lane(highs, row, high), with_lane(lows, row, low)
             counts = with_lane(counts, row, sum_of_lanes(ties))
@@ -58,11 +56,10 @@ class Rows:
 @kernel
 def _fold(job: Job, high: Vec, low: Vec) -> tuple[Vec, Vec]:
     """The wide sum of all lanes, in every lane."""
-    rough = sum_of_lanes(high)
     if not job.is_precise:
-        return rough, low
+        return sum_of_lanes(high), low
     # Rounded to multiples of one coarse unit, the lanes add up exactly; what that leaves over is tiny.
-    pivot = 4.0 * sum_of_lanes(abs(high))
+    pivot = minimum(4.0 * sum_of_lanes(abs(high)), job.largest / 4)
     coarse = (high + pivot) - pivot
     return sum_of_lanes(coarse), sum_of_lanes(low + (high - coarse))
 

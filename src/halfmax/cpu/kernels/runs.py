@@ -107,11 +107,7 @@ def _term(job: Job, line: Line, index: int, count: int, scale: Any, kept: Stream
 
 @kernel
 def _result(job: Job, line: Line, index: int, count: int, row: Any, kept: Stream) -> Vec:
-    second = (
-        load(job.lanes, kept, index, job.width)
-        if job.keeps_terms
-        else load(job.lanes, line.second, index, count)
-    )
+    second = load(job.lanes, kept, index, job.width) if job.keeps_terms else load(job.lanes, line.second, index, count)
     return job.op.finish(job, row, load(job.lanes, line.first, index, count), second)
 
 

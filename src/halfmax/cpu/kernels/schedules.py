@@ -118,6 +118,4 @@ def _note(job: Job, slot: Stream, summary: Summary) -> None:
 @kernel
 def _recall(job: Job, slot: Stream) -> Summary:
     lanes, width = job.lanes, job.width
-    return Summary(
-        load(lanes, slot, 0, width), load(lanes, slot, width, width), load(lanes, slot, 2 * width, width)
-    )
+    return Summary(load(lanes, slot, 0, width), load(lanes, slot, width, width), load(lanes, slot, 2 * width, width))

@@ -77,9 +77,7 @@ def run(target: Any, pool: int, header: int, first: int, second: int, mask: int,
 def run_on_arrays(target: Any, pool: int, header: int, first: int, second: int, mask: int, out: int) -> int:
     """`run` on ndarray objects. Asking for their addresses in Python would cost more than a small job."""
     first, second = read_word(first + ARRAY_DATA_AT), read_word(second + ARRAY_DATA_AT)
-    return run(
-        target, pool, header, first, second, read_word(mask + ARRAY_DATA_AT), read_word(out + ARRAY_DATA_AT)
-    )
+    return run(target, pool, header, first, second, read_word(mask + ARRAY_DATA_AT), read_word(out + ARRAY_DATA_AT))
 
 
 @kernel
@@ -120,9 +118,7 @@ def _hold_round(target: Any, pool: int, job: Job, threads: int, stages: int, uni
     threads = min(threads, tasks)
     if threads == 0:
         return
-    write_word(
-        pool + POOL_ROUND, on_stack(job.header, job.operands, job.shared, threads, tasks, stages, unit)
-    )
+    write_word(pool + POOL_ROUND, on_stack(job.header, job.operands, job.shared, threads, tasks, stages, unit))
     for number in range(threads):
         write_word(_seat(pool, number) + SEAT_NEXT_TASK, number * tasks // threads)
     for number in range(1, threads):
@@ -131,9 +127,7 @@ def _hold_round(target: Any, pool: int, job: Job, threads: int, stages: int, uni
     _take_tasks(target, pool, 0)
     for number in range(1, threads):
         state = _seat(pool, number) + SEAT_STATE
-        if not replace_if(state, INVITED, IDLE) and not _wait_while(
-            target, state, WORKING, YIELDS_BEFORE_NAP
-        ):
+        if not replace_if(state, INVITED, IDLE) and not _wait_while(target, state, WORKING, YIELDS_BEFORE_NAP):
             # The worker may have lost its core. Sleeping lets the system move it to this one.
             while read_word(state) == WORKING:
                 usleep(1)
@@ -166,9 +160,7 @@ def _take_tasks(target: Any, pool: int, number: int) -> None:
                 break
             if stages == ALL_STAGES:
                 first_unit = task * job.units_per_task
-                _work(
-                    target, job, first_unit, min(first_unit + job.units_per_task, unit), stages, 0, job.parts
-                )
+                _work(target, job, first_unit, min(first_unit + job.units_per_task, unit), stages, 0, job.parts)
             else:
                 _work(target, job, unit, unit + 1, stages, task, task + 1)
 
@@ -179,9 +171,7 @@ def _work_alone(target: Any, job: Job) -> None:
 
 
 @kernel
-def _work(
-    target: Any, job: Job, first_unit: int, end_unit: int, stages: int, first_part: int, end_part: int
-) -> None:
+def _work(target: Any, job: Job, first_unit: int, end_unit: int, stages: int, first_part: int, end_part: int) -> None:
     mode = enter_float_mode(target, job.flushes)
     call_address(
         job.kernel,

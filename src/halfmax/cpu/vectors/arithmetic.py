@@ -41,9 +41,7 @@ def fma(builder: Builder, *operands: Value) -> Value:
 @verb
 def polynomial(builder: Builder, x: Value, coefficients: Value) -> Value:
     """Horner's rule, on coefficients given lowest power first."""
-    terms = [
-        Value(types.float64, builder.extract_value(coefficients.ir, i)) for i in range(len(coefficients.type))
-    ]
+    terms = [Value(types.float64, builder.extract_value(coefficients.ir, i)) for i in range(len(coefficients.type))]
     result = terms.pop()
     while terms:
         result = fma.definition(builder, result, x, terms.pop())
@@ -67,9 +65,7 @@ def minimum(builder: Builder, *operands: Value) -> Value:
 @verb
 def where(builder: Builder, flags: Value, chosen: Value, otherwise: Value) -> Value:
     vec = VecType(flags.type.lanes)
-    return Value(
-        vec, builder.select(flags.ir, as_vector(builder, vec, chosen), as_vector(builder, vec, otherwise))
-    )
+    return Value(vec, builder.select(flags.ir, as_vector(builder, vec, chosen), as_vector(builder, vec, otherwise)))
 
 
 @verb
@@ -93,9 +89,7 @@ def upper_half(builder: Builder, x: Value) -> Value:
     """`x` with the lower half of its significand cleared, so that the product of two such is exact."""
     lanes = x.type.lanes
     kept = filled(lanes.integers, -1 << (lanes.fraction_bits // 2 + 1))
-    return Value(
-        x.type, builder.bitcast(builder.and_(builder.bitcast(x.ir, lanes.integers), kept), lanes.floats)
-    )
+    return Value(x.type, builder.bitcast(builder.and_(builder.bitcast(x.ir, lanes.integers), kept), lanes.floats))
 
 
 @verb
@@ -158,6 +152,4 @@ for _name, _predicate in {"eq": "==", "lt": "<", "gt": ">"}.items():
     _overload(getattr(operator, _name), _comparison(_predicate), *_PAIRS)
 _overload(operator.neg, lambda builder, x: Value(x.type, builder.fneg(x.ir)), (VecType,))
 _overload(abs, _absolute, (VecType,))
-_overload(
-    operator.and_, lambda builder, a, b: Value(a.type, builder.and_(a.ir, b.ir)), (FlagsType, FlagsType)
-)
+_overload(operator.and_, lambda builder, a, b: Value(a.type, builder.and_(a.ir, b.ir)), (FlagsType, FlagsType))

@@ -17,9 +17,7 @@ def decode(builder: Builder, lanes: Lanes, storage: Storage, bits: Any) -> Any:
     if storage.name == "float32":
         single = builder.bitcast(bits, lanes.of(SINGLE))
     elif storage.name == "bfloat16":
-        single = builder.bitcast(
-            _Words(builder, builder.zext(bits, lanes.of(I32))).shl(16).ir, lanes.of(SINGLE)
-        )
+        single = builder.bitcast(_Words(builder, builder.zext(bits, lanes.of(I32))).shl(16).ir, lanes.of(SINGLE))
     elif lanes.target.converts_half:
         single = builder.fpext(builder.bitcast(bits, lanes.of(HALF)), lanes.of(SINGLE))
     else:
@@ -44,9 +42,7 @@ def _narrow(builder: Builder, lanes: Lanes, storage: Storage, single: Any) -> An
     if storage.name == "bfloat16" and lanes.target.rounds_bfloat and not storage.keeps_subnormals:
         return builder.bitcast(builder.fptrunc(single, lanes.of(_BFloat())), lanes.of(I16))
     words = _Words.of_floats(builder, single)
-    return builder.trunc(
-        (_narrow_half if storage.name == "float16" else _narrow_bfloat)(words).ir, lanes.of(I16)
-    )
+    return builder.trunc((_narrow_half if storage.name == "float16" else _narrow_bfloat)(words).ir, lanes.of(I16))
 
 
 def _native_order(builder: Builder, storage: Storage, bits: Any) -> Any:
@@ -100,9 +96,7 @@ class _Words:
         return cls(builder, builder.bitcast(floats, ir.VectorType(I32, floats.type.count)))
 
     def __getattr__(self, instruction: str) -> Any:
-        return lambda other: _Words(
-            self.builder, getattr(self.builder, instruction)(self.ir, self._ir(other))
-        )
+        return lambda other: _Words(self.builder, getattr(self.builder, instruction)(self.ir, self._ir(other)))
 
     def floats(self) -> Any:
         return self.builder.bitcast(self.ir, ir.VectorType(SINGLE, self.ir.type.count))
@@ -117,8 +111,8 @@ class _Words:
         return operand.ir if isinstance(operand, _Words) else filled(self.ir.type, operand)
 
 
-class _BFloat(ir.HalfType):
+class _BFloat(ir.Type):
     """LLVM's bfloat, which llvmlite lacks."""
 
-    def __str__(self) -> str:
+    def _to_string(self) -> str:
         return "bfloat"

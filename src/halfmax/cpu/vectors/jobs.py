@@ -22,10 +22,6 @@ ADDRESSES = ("header", "operands", "scratch", "shared")
 
 
 class JobType(Static):
-    def __init__(self, spec: Any) -> None:
-        super().__init__(spec)
-        self.name = f"job_{self.name}"
-
     def attribute_type(self, name: str) -> Any:
         if name in Header._fields:
             return types.float64 if Header.__annotations__[name] is float else types.int64

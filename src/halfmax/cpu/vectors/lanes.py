@@ -74,9 +74,7 @@ def transposed(builder: Builder, vectors: list[Any]) -> list[Any]:
         for row in range(width):
             if not row & distance:
                 pair = result[row], result[row + distance]
-                result[row], result[row + distance] = (
-                    shuffled(builder, *pair, each) for each in (upper, lower)
-                )
+                result[row], result[row + distance] = (shuffled(builder, *pair, each) for each in (upper, lower))
     return result
 
 

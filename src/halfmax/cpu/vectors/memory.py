@@ -32,9 +32,7 @@ def stream(builder: Builder, lanes: Value, storage: Value, address: Value) -> Va
     """The elements from `address` on. With no storage there is no stream."""
     if storage.type == types.none:
         return Value(types.none, CONTEXT.get_dummy_value())
-    return Value(
-        StreamType(lanes.type.held, storage.type.held), builder.inttoptr(address.ir, BYTE.as_pointer())
-    )
+    return Value(StreamType(lanes.type.held, storage.type.held), builder.inttoptr(address.ir, BYTE.as_pointer()))
 
 
 @verb
@@ -104,9 +102,7 @@ def _as_bytes(builder: Builder, pointer: Any) -> Any:
 
 
 def _load_vector(builder: Builder, pointer: Any, width: int) -> Any:
-    return builder.load(
-        builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, width).as_pointer()), align=1
-    )
+    return builder.load(builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, width).as_pointer()), align=1)
 
 
 def _store_vector(builder: Builder, vector: Any, pointer: Any) -> None:
@@ -142,9 +138,7 @@ def _store_in_pieces(builder: Builder, bits: Any, pointer: Any, count: Any) -> N
             vector = builder.load(rest)
             piece = shuffled(builder, vector, vector, range(size))
             _store_vector(builder, piece, _piece_at(builder, pointer, count, size))
-            builder.store(
-                shuffled(builder, vector, vector, [size + lane % size for lane in range(width)]), rest
-            )
+            builder.store(shuffled(builder, vector, vector, [size + lane % size for lane in range(width)]), rest)
 
 
 def _piece_sizes(width: int) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from halfmax.cpu.compiler.functions import Value, verb
+from halfmax.cpu.compiler.functions import Value, Verb, verb
 from halfmax.cpu.vectors.types import BIT, BYTE, I32, WORD, Builder, call
 
 _NEAREST_AND_NO_TRAPS = 0x1F80
@@ -68,7 +68,7 @@ def call_address(builder: Builder, address: Value, *words: Value) -> Value:
     return Value(types.int64, builder.call(function, [each.ir for each in words]))
 
 
-def c_function(name: str) -> verb:
+def c_function(name: str) -> Verb:
     """A function of the C library or of CPython, whose arguments and result each fit a word."""
     return verb(lambda builder, *words: Value(types.int64, call(builder, name, WORD, *(w.ir for w in words))))
 

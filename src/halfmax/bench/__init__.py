@@ -1,0 +1,1 @@
+"""Times halfmax against whichever other libraries are installed, and measures everyone's error."""

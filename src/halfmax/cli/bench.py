@@ -1,0 +1,150 @@
+"""`halfmax bench`."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
+from itertools import product
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.table import Column, Table
+
+from halfmax import reference
+from halfmax.arguments import real_array, reduced_axes
+from halfmax.bench import plot as bench_plot
+from halfmax.bench.cells import Cell, measure, summarize
+from halfmax.bench.peers import PEERS, installed_peers
+from halfmax.bench.workloads import CALL_COST, DATA, GRID, Workload, fresh_workloads, own_workload
+from halfmax.cli.console import console, print_json, progress_bar
+from halfmax.cli.info import environment
+from halfmax.files import read_array
+from halfmax.formats import KERNEL_FORMATS
+from halfmax.plotting import new_figure
+
+FORMATS = {each.name: each for each in KERNEL_FORMATS}
+NAMED = {each.name: each for each in (*GRID, CALL_COST)}
+QUICK_OPS = ["softmax"]
+QUICK_FORMATS = ["float16", "bfloat16", "float32"]
+QUICK_SHAPES = ["miopen", "classifier", "token", "segmentation"]
+
+Names = list[str] | None
+
+
+def bench(
+    op: Annotated[Names, typer.Option(help=f"Only these ops: {', '.join(reference.OPS)}.")] = None,
+    dtype: Annotated[Names, typer.Option(help=f"Only these formats: {', '.join(FORMATS)}.")] = None,
+    shape: Annotated[Names, typer.Option(help=f"Like 512x768 (see --axis), or: {', '.join(NAMED)}.")] = None,
+    data: Annotated[Names, typer.Option(help=f"Any of: {', '.join(DATA)}. Default: normal.")] = None,
+    peer: Annotated[Names, typer.Option(help=f"Only these peers: {', '.join(PEERS)}.")] = None,
+    fresh: Annotated[int, typer.Option(min=0, max=1000, help="Draw this many shapes from the seed.")] = 0,
+    own: Annotated[Path | None, typer.Option("--input", help="Time your own logits, from a .npy file.")] = None,
+    axis: Annotated[int, typer.Option(help="The axis to reduce, for --input and sizes in --shape.")] = -1,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    quick: Annotated[bool, typer.Option("--quick", help="Softmax on four shapes in three formats.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every measurement as JSON.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw speed and error into this file.")] = None,
+) -> None:
+    """Time halfmax against the installed peers, and measure everyone's error.
+
+    Filters may be repeated or hold commas. With none, the whole grid runs, which takes many minutes.
+    """
+    ops = _chosen("--op", op, reference.OPS) or (QUICK_OPS if quick else list(reference.OPS))
+    formats = _chosen("--dtype", dtype, FORMATS) or (QUICK_FORMATS if quick else list(FORMATS))
+    peers = _peers(_chosen("--peer", peer, PEERS))
+    generated = [_workload(text, axis) for text in _split(shape)] + fresh_workloads(fresh, seed)
+    if not generated and not own:
+        generated = [NAMED[name] for name in (QUICK_SHAPES if quick else NAMED)]
+    kinds = _chosen("--data", data, DATA) or ["normal"]
+    workloads = [replace(each, data=kind) for each, kind in product(generated, kinds)]
+    if own:
+        workloads.append(own_workload(own.name, real_array(read_array(own), own.name), axis))
+    figure = new_figure(plot) if plot else None
+
+    cells: list[Cell] = []
+    with progress_bar() as progress:
+        bar = progress.add_task("", total=len(workloads) * len(ops) * len(formats))
+        for workload in workloads:
+            logits = workload.make_logits(seed)
+            for name, stored in product(ops, formats):
+                progress.update(bar, completed=len(cells), description=f"{name} {stored}", refresh=True)
+                cells.append(measure(name, FORMATS[stored], workload, logits, peers, seed))
+
+    if as_json:
+        summaries = [asdict(each) for each in summarize(cells)]
+        print_json({"environment": environment(), "cells": [asdict(c) for c in cells], "summary": summaries})
+    else:
+        _print_tables(cells, peers)
+    if figure:
+        bench_plot.draw(figure, cells)
+        figure.savefig(plot)
+    if not all(cell.within_bound for cell in cells):
+        raise typer.Exit(1)
+
+
+def _split(values: Names) -> list[str]:
+    return list(dict.fromkeys(part.strip() for value in values or [] for part in value.split(",")))
+
+
+def _chosen(option: str, values: Names, accepted: Collection[str]) -> list[str]:
+    for value in _split(values):
+        if value not in accepted:
+            raise ValueError(f"{option} is {value!r}; accepted: {', '.join(accepted)}")
+    return _split(values)
+
+
+def _peers(wanted: list[str]) -> list[str]:
+    installed = installed_peers()
+    for name in wanted:
+        if name not in installed:
+            raise ModuleNotFoundError(f"{name} is not installed: install halfmax with its [peers] extra")
+    return wanted or installed
+
+
+def _workload(text: str, axis: int) -> Workload:
+    if text in NAMED:
+        return NAMED[text]
+    sizes = text.split("x")
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise ValueError(f"--shape is {text!r}; accepted: positive sizes like 512x768, or {', '.join(NAMED)}")
+    return Workload(text, tuple(map(int, sizes)), reduced_axes(axis, len(sizes)))
+
+
+def _print_tables(cells: Sequence[Cell], peers: Sequence[str]) -> None:
+    out, facts = console(), environment()
+    out.print(f"{facts['cpu']}, {facts['target']}, {facts['threads']} threads; peers: {', '.join(peers) or 'none'}")
+    for op in dict.fromkeys(cell.op for cell in cells):
+        numbers = [Column(name, justify="right") for name in ("us", "GB/s", "copy", "ratio", "ULP")]
+        table = Table(op, "format", *numbers, "best peer", Column("its ULP", justify="right"), box=None)
+        table.padding = (0, 1, 0, 0)
+        for cell in cells:
+            if cell.op == op:
+                table.add_row(*_row(cell))
+        out.print()
+        out.print(table, width=max(out.width, 120), crop=False)
+    out.print("\ncopy: GB/s of a one-thread copy. ratio: the best peer's time over ours.")
+    for each in summarize(cells):
+        out.print(
+            f"{each.format_class}: {each.geometric_mean:.2f}x over {each.cells} cells (geometric mean); "
+            f"worst {each.worst_ratio:.2f}x, {each.worst_cell}",
+            soft_wrap=True,
+        )
+
+
+def _row(cell: Cell) -> list[str]:
+    label = "x".join(map(str, cell.shape))
+    if cell.axes != (len(cell.shape) - 1,):
+        label += f" @{','.join(map(str, cell.axes))}"
+    if cell.data not in ("normal", "own"):
+        label += f" {cell.data}"
+    seconds = cell.seconds_with_out if cell.best_peer and PEERS[cell.best_peer].reuses_output else cell.seconds
+    return [
+        label,
+        cell.format,
+        f"{seconds * 1e6:,.1f}",
+        f"{cell.bytes / seconds / 1e9:.0f}",
+        f"{cell.bytes / cell.copy_seconds / 1e9:.0f}",
+        f"{cell.ratio:.1f}x" if cell.ratio else "-",
+        f"{cell.ulps:.2f}" + ("" if cell.within_bound else " OUT OF BOUND"),
+        cell.best_peer or "-",
+        f"{cell.peers[cell.best_peer].ulps:.3g}" if cell.best_peer else "-",
+    ]

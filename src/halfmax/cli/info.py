@@ -1,0 +1,48 @@
+"""`halfmax info`."""
+
+import importlib.metadata
+import platform
+from typing import Annotated, Any
+
+import llvmlite.binding as llvm
+import typer
+
+import halfmax
+from halfmax.cli.console import print_json
+from halfmax.cpu import cache
+from halfmax.cpu.targets import current_target, runnable_targets
+
+PACKAGES = ("numpy", "ml_dtypes", "numba", "llvmlite", "torch", "jax", "onnxruntime", "scipy")
+
+
+def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Print versions, the CPU target, the number of threads and the compile cache."""
+    kernels = cache.entries()
+    facts = environment() | {
+        "runnable targets": ", ".join(target.name for target in runnable_targets()),
+        "cache": str(cache.directory()),
+        "cached kernels": len(kernels),
+        "cache bytes": sum(each.stat().st_size for each in kernels),
+    }
+    if as_json:
+        print_json(facts)
+    else:
+        print("\n".join(f"{name:17} {value}" for name, value in facts.items()))
+
+
+def environment() -> dict[str, Any]:
+    return {
+        "halfmax": halfmax.__version__,
+        "python": platform.python_version(),
+        **{name: _version(name) for name in PACKAGES},
+        "cpu": f"{platform.machine()} {llvm.get_host_cpu_name()}",
+        "target": current_target().name,
+        "threads": halfmax.get_num_threads(),
+    }
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,46 @@
+import sys
+
+import numpy as np
+import pytest
+from support import run_python, stored
+
+import halfmax as hm
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ru_maxrss in Linux's unit")
+def test_extra_memory_is_under_a_hundredth_of_a_gibibyte_input():
+    source = """
+        import resource, numpy as np, halfmax as hm
+        hm.set_num_threads(2)
+        calls = [((4096, 131072), 1), ((4096, 131072), 0), ((2**29,), 0), ((2**26, 8), 1)]
+        for shape, axis in [((2, 131072), 1), ((4096, 64), 0), ((2**20,), 0), ((64, 8), 1)]:
+            hm.softmax(np.ones(shape, "float16"), axis)
+        x = np.ones(2**29, "float16")
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        for shape, axis in calls:
+            hm.softmax(x.reshape(shape), axis, out=x.reshape(shape))
+        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / x.nbytes, x[-1])
+    """
+    extra, last = map(float, run_python(source).split())
+    assert extra < 0.01
+    assert last == 1 / 8
+
+
+@pytest.mark.slow
+def test_more_than_two_to_the_31_elements():
+    x = np.zeros((16385, 131072), "bfloat16")
+    x[-1, 0] = 10
+    sums = hm.logsumexp(x, 1, dtype="float32")
+    np.testing.assert_allclose(sums[:-1], 11.7835021, rtol=2e-7)
+    np.testing.assert_allclose(sums[-1] - 10, 1.9388300, rtol=1e-6)
+    total = x.size - 1 + np.exp(10.0)
+    np.testing.assert_allclose(hm.logsumexp(x, dtype="float32"), np.log(total), rtol=2e-7)
+
+    y = np.empty_like(x)
+    for axis, length in [(1, 131072), (0, 16385), (None, x.size)]:
+        hm.softmax(x, axis, out=y)
+        assert y[-1, 0] == stored(np.exp(10.0) / (length - 1 + np.exp(10.0)), "bfloat16")
+        assert y[-2, -1] == y[0, 1] == stored(1 / (length if axis is not None else total), "bfloat16")
+    hm.log_softmax(x.reshape(-1, 8), out=y.reshape(-1, 8))
+    assert y[-1, -1] == stored(-np.log(8), "bfloat16")
+    assert y[-1, 0] == stored(-np.log1p(7 * np.exp(-10.0)), "bfloat16")

@@ -1,0 +1,138 @@
+"""Each target that this machine runs is forced and checked; every target is compiled."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+from support import FORMATS, LOOPS, OPS, assert_same_bits, assert_within_bound, inputs_for, logits, run_python, stored
+
+import halfmax as hm
+from halfmax.cpu.compiler.machine_code import assembly
+from halfmax.cpu.job import Storage
+from halfmax.cpu.kernels.spec import program
+from halfmax.cpu.plan import Operand, Scalars, choose_variant
+from halfmax.cpu.targets import TARGETS
+from halfmax.formats import widen
+
+# Every op with every format, and each loop with each of either.
+MIXES = [(op, dtype, list(LOOPS)[(i + j) % 5]) for i, op in enumerate(OPS) for j, dtype in enumerate(FORMATS)]
+
+
+def beside_a_guard_page(array, side):
+    """A copy whose first or last byte touches a page that may be neither read nor written."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
+    for guard in (pages[: mmap.PAGESIZE], pages[-mmap.PAGESIZE :]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (size - array.nbytes if side == "end" else 0)
+    copy = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize(("op", "dtype", "loop"), MIXES)
+def test_bounds_and_special_values(target, op, dtype, loop):
+    shape, axis = LOOPS[loop]
+    for offset, spread in [(0, 3), (0, 40), (-100, 0.1), (222, 20), (1800, 300)]:
+        x = logits(shape, dtype, spread, offset)
+        x.flat[[1, x.size // 2, -1]] = [-np.inf, np.nan, np.inf if offset else 0]
+        assert_within_bound(op, *inputs_for(op, x, axis), axis=axis)
+    if op in ("softmax", "log_softmax"):
+        assert_within_bound(op, logits(shape, dtype, 10, 100), axis=axis, temperature=0.37)
+
+
+@pytest.mark.parametrize(("op", "dtype", "loop"), MIXES)
+def test_nothing_outside_the_arrays_is_touched(target, op, dtype, loop):
+    """A stray access crashes the test."""
+    shape, axis = LOOPS[loop]
+    for extra in range(17):
+        inputs = inputs_for(op, logits((*shape[:-1], shape[-1] - 8 + extra), dtype), axis)
+        expected = getattr(hm, op)(*inputs, axis)
+        for side in ("start", "end"):
+            out = {} if op == "logsumexp" else {"out": beside_a_guard_page(np.zeros_like(expected), side)}
+            guarded = [beside_a_guard_page(each, side) for each in inputs]
+            assert_same_bits(getattr(hm, op)(*guarded, axis, **out), expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_masks_and_blends_stay_inside_their_arrays(target, axis):
+    for width in range(41, 58):
+        x, where = logits((5, width), "float16"), logits((5, width), "float32", seed=1) > -1
+        for side in ("start", "end"):
+            x, where, out = (beside_a_guard_page(each, side) for each in (x, where, x))
+            assert_within_bound("softmax", x, axis=axis, where=where, out=out, alpha=2, beta=3)
+
+
+def test_the_guard_pages_do_catch_a_stray_read():
+    source = """
+        import subprocess, sys
+        stray = "import ctypes, numpy; from cpu.test_targets import beside_a_guard_page as guarded;" \\
+            "x = guarded(numpy.ones(3), 'end'); ctypes.string_at(x.ctypes.data, x.nbytes + 1)"
+        print(subprocess.run([sys.executable, "-c", stray]).returncode)
+    """
+    assert run_python(source, PYTHONPATH=__file__.rpartition("/cpu/")[0]) in ("-11", "-10")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("wide", ["float32", "float64"])
+def test_every_code_loads_exactly(target, dtype, wide):
+    codes = np.arange(65536, dtype="uint16").view(dtype)
+    np.testing.assert_array_equal(hm.logsumexp(codes, (), dtype=wide), stored(widen(codes), wide))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("wide", ["float32", "float64"])
+def test_every_code_and_every_rounding_boundary_stores_exactly(target, dtype, wide):
+    codes = widen(np.arange(65536, dtype="uint16").view(dtype))
+    halfway = stored(codes + np.copysign(hm.formats.format_of(dtype).ulp(codes), codes) / 2, wide)
+    nans = np.array([-1, np.iinfo(f"i{halfway.itemsize}").max], f"i{halfway.itemsize}").view(wide)
+    with np.errstate(all="ignore"):
+        x = np.concatenate(
+            [stored(codes, wide), halfway, *(np.nextafter(halfway, to) for to in (-np.inf, np.inf)), nans]
+        )
+    got, expected = widen(hm.logsumexp(x, (), dtype=dtype)), widen(stored(x, dtype))
+    # From float64, what is subnormal in float32 may be flushed.
+    is_delivered = ~(np.abs(widen(x)) < 2.0**-126) | (wide == "float32")
+    np.testing.assert_array_equal(got[is_delivered], expected[is_delivered])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_code_passes_through_a_full_result(target, dtype):
+    """With y = -inf and a finite sum, the gradient is dy itself."""
+    codes = np.arange(65536, dtype="uint16").view(dtype)[:, None]
+    got = widen(assert_within_bound("log_softmax_backward", np.full_like(codes, -np.inf), codes))
+    is_normal = np.isfinite(widen(codes)) & (np.abs(widen(codes)) >= 2.0**-126)
+    np.testing.assert_array_equal(got[is_normal], widen(codes)[is_normal])
+
+
+def _assembly(target, op, dtype, loop):
+    shape, axis = LOOPS[loop]
+    x = np.empty(shape, dtype)
+    operand = Operand(Storage(dtype, x.itemsize), x.strides)
+    operands = [operand, operand if op.endswith("backward") else None, None, operand]
+    variant, _ = choose_variant(TARGETS[target], op, shape, (axis,), operands, Scalars())
+    return assembly(*program(variant))
+
+
+@pytest.mark.parametrize(
+    ("name", "conversion"),
+    [("avx512-bf16", "vcvtph2ps"), ("avx512", "vcvtph2ps"), ("avx2", "vcvtph2ps"), ("neon", "fcvtl"), ("baseline", "")],
+)
+def test_every_target_compiles_with_no_call_to_a_runtime_helper(name, conversion):
+    for op, dtype, loop in MIXES[:: 4 if name == "neon" else 20] + (MIXES[1:4] if name == "neon" else []):
+        code = _assembly(name, op, dtype, loop)
+        assert not any(helper in code for helper in ("__extend", "__trunc", "__gnu_", "fmaf", "numba_"))
+        assert dtype != "float16" or conversion in code
+    assert "sched_yield" in assembly(*program(TARGETS[name]))
+
+
+def test_an_unknown_target_is_refused():
+    source = """
+        import halfmax
+        try:
+            halfmax.softmax([1.0])
+        except ValueError as error:
+            print(error)
+    """
+    assert "HALFMAX_TARGET is 'sparc'; this machine runs:" in run_python(source, HALFMAX_TARGET="sparc")

@@ -1,0 +1,79 @@
+"""What the tests share. Each new mix of op, format, tiling and options compiles a kernel, so mixes are chosen."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+import halfmax as hm
+from halfmax.formats import format_of
+
+FORMATS = ["float16", "bfloat16", "float32", "float64"]
+FORWARD = ["softmax", "log_softmax", "logsumexp"]
+BACKWARD = ["softmax_backward", "log_softmax_backward"]
+OPS = FORWARD + BACKWARD
+
+# A shape and an axis for each loop shape, on every target.
+LOOPS = {
+    "rows": ((19, 301), 1),
+    "long rows": ((3, 9001), 1),
+    "short rows": ((75, 11), 1),
+    "columns": ((2, 21, 83), 1),
+    "long columns": ((333, 37), 0),
+}
+
+
+def stored(values, dtype):
+    return format_of(dtype).round(values)
+
+
+def logits(shape, dtype, spread=3.0, offset=0.0, seed=0):
+    return stored(np.random.default_rng(seed).normal(offset, spread, shape), dtype)
+
+
+def inputs_for(op, x, axis=-1, seed=1):
+    """`x` for a forward op; for a backward op, the forward result and a gradient that does not average to 0."""
+    if op in FORWARD:
+        return (x,)
+    y = hm.reference.OPS[op.removesuffix("_backward")](x, axis, compute="float64", dtype=x.dtype)
+    return y, logits(x.shape, x.dtype, 1.0, 0.3, seed)
+
+
+def assert_within_bound(op, *inputs, **options):
+    """Run an op, judge every element of its result, and return it."""
+    exact = {name: value for name, value in options.items() if name not in ("out", "dtype")}
+    if options.get("beta"):
+        exact["prior"] = options["out"].copy()
+    originals = [np.array(each) for each in inputs]
+    got = getattr(hm, op)(*inputs, **options)
+    if got.dtype.itemsize < 8:
+        exact["compute"] = "float64"
+    wrong = hm.reference.violations(got, op, *originals, **exact)
+    if wrong.any():
+        expected = hm.reference.OPS[op](*originals, **exact)
+        raise AssertionError(f"{op}: {wrong.sum()} wrong, from {np.argwhere(wrong)[0]}: {got[wrong]} {expected[wrong]}")
+    return got
+
+
+def assert_same_bits(a, b):
+    assert (a.shape, a.dtype) == (b.shape, b.dtype)
+    assert a.tobytes() == b.tobytes()
+
+
+def run_python(source, **environment):
+    """Run a script in a new interpreter, and return what it printed."""
+    return _run(["-c", textwrap.dedent(source)], 0, environment).stdout.strip()
+
+
+def run_command(*words, status=0, **environment):
+    """Run `halfmax` with these words, and check its exit status."""
+    return _run(["-m", "halfmax", *map(str, words)], status, environment)
+
+
+def _run(arguments, status, environment):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == status, done.stderr
+    return done

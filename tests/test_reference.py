@@ -1,0 +1,98 @@
+import mpmath as mp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import FORMATS, OPS, inputs_for, logits, stored
+
+from halfmax import reference
+from halfmax.formats import BFLOAT16, FLOAT16, FLOAT64, LONG_DOUBLE
+from halfmax.reference.sums import ordered_sum
+
+
+def by_mpmath(op, first, second=()):
+    a, b = ([mp.mpf(float(each)) for each in row] for row in (first, second))
+    total = mp.fsum(map(mp.exp, a))
+    return {
+        "softmax": lambda: [mp.exp(x) / total for x in a],
+        "log_softmax": lambda: [x - mp.log(total) for x in a],
+        "logsumexp": lambda: [mp.log(total)],
+        "softmax_backward": lambda: [y * (dy - mp.fdot(a, b)) for y, dy in zip(a, b, strict=True)],
+        "log_softmax_backward": lambda: [dy - mp.exp(y) * mp.fsum(b) for y, dy in zip(a, b, strict=True)],
+    }[op]()
+
+
+@pytest.mark.skipif(LONG_DOUBLE.precision <= FLOAT64.precision, reason="long double is float64 here")
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(("offset", "spread"), [(0, 3), (-100, 0.01), (0, 100), (1e6, 30)])
+def test_the_default_errs_by_a_twentieth_of_the_float64_bound(op, offset, spread):
+    inputs = inputs_for(op, logits(60, "float64", spread, offset))
+    got, allowed = np.atleast_1d(reference.OPS[op](*inputs), reference.bound(op, *inputs))
+    with mp.workprec(1500):
+        for value, exact, limit in zip(got, by_mpmath(op, *inputs), allowed, strict=True):
+            assert abs(mp.fdiv(*value.as_integer_ratio()) - exact) <= float(limit) / 20
+
+
+def test_any_axes_and_strides():
+    x = logits((4, 5, 6), "float64").transpose(2, 0, 1)[::-1]
+    exps = np.exp(x)
+    for axis in (0, -1, (0, 2), None, ()):
+        assert_allclose(reference.softmax(x, axis, dtype="float64"), exps / exps.sum(axis, keepdims=True), 1e-14)
+        assert_allclose(reference.logsumexp(x, axis, dtype="float64"), np.log(exps.sum(axis)), 1e-13)
+
+
+def test_formats_are_chosen_separately():
+    x = logits(50, "float16")
+    assert reference.softmax(x).dtype == np.longdouble
+    assert reference.softmax(x, compute="bfloat16").dtype == "bfloat16"
+    coarse = reference.softmax(x, compute="bfloat16", dtype="float64")
+    assert coarse.dtype == "float64"
+    assert_array_equal(coarse, stored(coarse, "bfloat16").astype(float))
+    assert 1e-3 < np.abs(coarse / reference.softmax(x) - 1).max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("accumulate", "order", "total"),
+    [("float16", "serial", 2048), ("bfloat16", "serial", 256), ("float16", 4, 8192), ("bfloat16", 3, 768)]
+    + [("float16", order, np.inf) for order in ("pairwise", 256)]
+    + [("float32", "serial", 70_000)],
+)
+def test_a_narrow_accumulator_stalls_or_overflows(accumulate, order, total):
+    got = reference.softmax(np.zeros(70_000, "float16"), compute="float32", accumulate=accumulate, order=order)
+    assert_array_equal(got, np.float32(1) / np.float32(total))
+
+
+def test_each_order_adds_as_it_says():
+    terms = np.float16([2048, 1, 1, 0, 0, 1, 0, 1])
+    sums = {order: ordered_sum(terms, FLOAT16, order)[0] for order in ("serial", "pairwise", 2, 8)}
+    assert sums == {"serial": 2048, "pairwise": 2050, 2: 2052, 8: 2052}
+    with pytest.raises(ValueError, match="order is 'tree'"):
+        reference.softmax(terms, order="tree")
+
+
+def test_rounding_happens_once():
+    assert BFLOAT16.round(1 + 2**-8 + 2**-40) == 1 + 2**-7
+    assert FLOAT16.round([65519.9, 65520, 2**-25, 2**-25 * 1.001]).tolist() == [65504, np.inf, 0, 2**-24]
+    assert FLOAT16.ulp([0, 1e-7, 1, 1.999, -2]).tolist() == [2**-24, 2**-24, 2**-10, 2**-10, 2**-9]
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("op", OPS)
+def test_the_bound_passes_correct_rounding_and_fails_wrong_kernels(op, dtype):
+    inputs = inputs_for(op, logits((8, 1500), dtype))
+
+    def fails(got):
+        return reference.violations(got, op, *inputs, axis=1).any()
+
+    right = reference.OPS[op](*inputs, axis=1, dtype=dtype)
+    assert not fails(right)
+    assert fails(np.zeros_like(right))
+    assert fails(np.full_like(right, np.nan))
+    assert fails(np.full_like(right, np.inf))
+    assert fails(reference.OPS[op](*inputs, axis=1, dtype=dtype, accumulate="bfloat16", order="serial"))
+
+
+def test_the_bound_is_the_documented_formula():
+    assert reference.bound("softmax", np.float16([0, 0]))[0] == 0.52 * 2**-11
+    assert_allclose(float(reference.bound("logsumexp", np.float32([4, 4]))), 6 * 2**-21 + 2**-21 * (4 + np.log(2)))
+    y, dy = np.float16([0.5, 0.5]), np.float16([1, -3])
+    assert reference.bound("softmax_backward", y, dy)[0] == 0.52 * 2**-10 + 2**-17 * 0.5 * (1 + 2)
