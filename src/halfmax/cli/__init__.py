@@ -2,9 +2,13 @@
 
 import typer
 
+from halfmax.cli.compare import compare
 from halfmax.cli.console import fail
+from halfmax.cli.headroom import headroom
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(compare)
+app.command()(headroom)
 
 
 @app.callback()
