@@ -72,7 +72,7 @@ def count_binades(values: Array) -> Counter[int]:
 
 
 def norm(values: Array) -> float:
-    """The root of the sum of squares of finite values, even where the squares would leave their type's range."""
+    """The root of the sum of squares of finite values, even where the squares would be out of range."""
     # Not np.dot, which would wake BLAS's threads for every block.
     squares = np.einsum("i,i", values, values)
     if np.finfo(values.dtype).tiny ** 0.5 < squares < np.inf:
