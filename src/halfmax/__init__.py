@@ -1,6 +1,6 @@
 """Half-precision kernels that store narrow, accumulate wide and round once."""
 
-from halfmax import reference
+from halfmax import reference, testing
 from halfmax.api import (
     get_num_threads,
     log_softmax,
@@ -10,16 +10,23 @@ from halfmax.api import (
     softmax,
     softmax_backward,
 )
+from halfmax.verify.comparison import compare
+from halfmax.verify.distances import relative_error
+from halfmax.verify.headroom import headroom
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "compare",
     "get_num_threads",
+    "headroom",
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
     "reference",
+    "relative_error",
     "set_num_threads",
     "softmax",
     "softmax_backward",
+    "testing",
 ]

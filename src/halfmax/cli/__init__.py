@@ -3,12 +3,16 @@
 import typer
 
 from halfmax.cli.bench import bench
+from halfmax.cli.compare import compare
 from halfmax.cli.console import fail
+from halfmax.cli.driver import driver
+from halfmax.cli.headroom import headroom
 from halfmax.cli.info import info
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(bench)
-app.command()(info)
+for _command in (bench, compare, headroom, info):
+    app.command()(_command)
+app.command(context_settings={"ignore_unknown_options": True})(driver)
 
 
 @app.callback()

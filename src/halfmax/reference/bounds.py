@@ -49,13 +49,13 @@ def bound(op: str, *inputs: ArrayLike, dtype: Any = None, **options: Any) -> Arr
 
     `dtype` is the result's format, by default the inputs'. `options` are the reference function's.
     """
-    return _exact_and_bound(op, inputs, dtype, options)[1]
+    return exact_and_bound(op, *inputs, dtype=dtype, **options)[1]
 
 
 def violations(got: ArrayLike, op: str, *inputs: ArrayLike, **options: Any) -> Array:
     """True for each element of `got` that is outside its format's bound, or is a wrong special value."""
     result = np.asarray(got)
-    exact, allowed = _exact_and_bound(op, inputs, result.dtype, options)
+    exact, allowed = exact_and_bound(op, *inputs, dtype=result.dtype, **options)
     arguments.check_same_shape("got", result.shape, exact.shape)
     return errors(result, exact) > allowed
 

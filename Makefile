@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: run test test-slow lint
+
+run: .venv/run-installed
+	$(BIN)/halfmax bench --quick
+
+test: lint
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+
+test-slow: .venv/dev-installed
+	$(BIN)/pytest --quiet -m slow
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# PyTorch is left out here: on Linux it can be gigabytes.
+.venv/run-installed: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable . jax onnx onnxruntime scipy
+	touch $@
+
+.venv/dev-installed: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[dev]" torch==2.13.0
+	touch $@

@@ -1,0 +1,1 @@
+"""MIOpenDriver's softmax commands, run on halfmax and judged by its bound."""
