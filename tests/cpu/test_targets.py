@@ -85,7 +85,8 @@ def test_every_code_loads_exactly(target, dtype, wide):
 @pytest.mark.parametrize("wide", ["float32", "float64"])
 def test_every_code_and_every_rounding_boundary_stores_exactly(target, dtype, wide):
     codes = widen(np.arange(65536, dtype="uint16").view(dtype))
-    halfway = stored(codes + np.copysign(hm.formats.format_of(dtype).ulp(codes), codes) / 2, wide)
+    numbers = codes[np.isfinite(codes)]
+    halfway = stored(numbers + np.copysign(hm.formats.format_of(dtype).ulp(numbers), numbers) / 2, wide)
     nans = np.array([-1, np.iinfo(f"i{halfway.itemsize}").max], f"i{halfway.itemsize}").view(wide)
     with np.errstate(all="ignore"):
         x = np.concatenate(

@@ -1,5 +1,6 @@
 """`halfmax bench`."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from itertools import product
@@ -19,6 +20,7 @@ from halfmax.cli.console import console, print_json, progress_bar
 from halfmax.cli.info import environment
 from halfmax.files import read_array
 from halfmax.formats import KERNEL_FORMATS
+from halfmax.memory import require_memory
 from halfmax.plotting import new_figure
 
 FORMATS = {each.name: each for each in KERNEL_FORMATS}
@@ -58,6 +60,10 @@ def bench(
     workloads = [replace(each, data=kind) for each, kind in product(generated, kinds)]
     if own:
         workloads.append(own_workload(own.name, real_array(read_array(own), own.name), axis))
+    for workload in workloads:
+        # Both inputs, our result, the copy, and a peer's copies and temporaries.
+        needed = 10 * math.prod(workload.shape) * max(4, *(FORMATS[each].itemsize for each in formats))
+        require_memory(needed, f"the shape {workload.name}")
     figure = new_figure(plot) if plot else None
 
     cells: list[Cell] = []

@@ -98,9 +98,8 @@ def cancellation_scale(op: str, *inputs: ArrayLike, **options: Any) -> Array:
 
 
 @np.errstate(all="ignore")
-def _exact_and_bound(
-    op: str, inputs: tuple[ArrayLike, ...], dtype: Any, options: dict[str, Any]
-) -> tuple[Array, Array]:
+def exact_and_bound(op: str, *inputs: ArrayLike, dtype: Any = None, **options: Any) -> tuple[Array, Array]:
+    """The reference's result and `bound`, without computing the first twice."""
     if op not in OPS:
         raise ValueError(f"op is {op!r}; accepted: {', '.join(OPS)}")
     exact = OPS[op](*inputs, **options)

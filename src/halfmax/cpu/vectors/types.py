@@ -66,7 +66,7 @@ class FlagsType(LanesType):
 class StreamType(types.Type):
     def __init__(self, lanes: Lanes, storage: Storage) -> None:
         self.lanes, self.storage = lanes, storage
-        super().__init__(f"stream_{lanes.target.name}_{lanes.bits}_{storage.name}_{storage.swapped}")
+        super().__init__(f"stream_{lanes.target.name}_{lanes.bits}_{'_'.join(map(str, storage))}")
 
 
 register_model(VecType)(lambda manager, vec: models.PrimitiveModel(manager, vec, vec.lanes.floats))
