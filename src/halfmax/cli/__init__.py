@@ -2,9 +2,11 @@
 
 import typer
 
+from halfmax.cli.check import check
 from halfmax.cli.console import fail
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(check)
 
 
 @app.callback()

@@ -1,0 +1,85 @@
+"""Handing NumPy memory to a kernel as an array of its own library."""
+
+import importlib
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from halfmax.formats import FLOAT64, Array, Format
+from halfmax.verify.checking.layouts import LAYOUTS, Placement, view
+
+
+class Library:
+    """NumPy, and the methods that the other libraries override."""
+
+    layouts = tuple(LAYOUTS)
+    mutable = True
+
+    def __init__(self, device: Any) -> None:
+        if device not in (None, "cpu"):
+            raise ValueError(f"device is {device!r}; accepted with array='numpy': None or 'cpu'")
+
+    def upload(self, memory: Array) -> Any:
+        return memory.copy()
+
+    def view(self, memory: Any, shape: tuple[int, ...], placement: Placement) -> Any:
+        return view(memory, shape, placement)
+
+    def scope(self, dtype: Format) -> AbstractContextManager[Any]:
+        """What must hold while the kernel runs on this format."""
+        return nullcontext()
+
+
+class Torch(Library):
+    layouts = tuple(name for name in LAYOUTS if name != "reversed")
+
+    def __init__(self, device: Any) -> None:
+        self.torch = _imported("torch")
+        try:
+            self.device = self.torch.device("cpu" if device is None else device)
+            self.torch.zeros(1, device=self.device).cpu()
+        except Exception as error:  # PyTorch's error for a missing device depends on the build.
+            raise ValueError(
+                f"device is {device!r}; accepted: a device that PyTorch can use here, such as 'cpu' ({error})"
+            ) from None
+
+    def upload(self, memory: Array) -> Any:
+        # PyTorch does not import bfloat16, so every format crosses as integers.
+        bits = self.torch.from_numpy(memory.view(f"int{8 * memory.itemsize}"))
+        return bits.view(getattr(self.torch, memory.dtype.name)).to(self.device, copy=True)
+
+    def view(self, memory: Any, shape: tuple[int, ...], placement: Placement) -> Any:
+        return memory.as_strided(shape, (placement.row_stride, placement.column_stride), placement.offset)
+
+
+class Jax(Library):
+    layouts = ("packed",)
+    mutable = False
+
+    def __init__(self, device: Any) -> None:
+        self.jax = _imported("jax")
+        self.device = device
+        if device is not None and not isinstance(device, self.jax.Device):
+            try:
+                platform, _, index = device.partition(":")
+                self.device = self.jax.devices(platform)[int(index or 0)]
+            except (AttributeError, IndexError, RuntimeError, ValueError):
+                present = ", ".join(f"'{each.platform}:{each.id}'" for each in self.jax.devices())
+                raise ValueError(f"device is {device!r}; accepted: a jax.Device or {present}") from None
+
+    def view(self, memory: Any, shape: tuple[int, ...], placement: Placement) -> Any:
+        return self.jax.device_put(np.array(view(memory, shape, placement)), self.device)
+
+    def scope(self, dtype: Format) -> AbstractContextManager[Any]:
+        return self.jax.enable_x64(True) if dtype == FLOAT64 else nullcontext()
+
+
+LIBRARIES = {"numpy": Library, "torch": Torch, "jax": Jax}
+
+
+def _imported(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"array is {name!r}, which cannot be imported: {error}") from error

@@ -1,0 +1,122 @@
+"""All that the checker knows about each op.
+
+Every op is one sum over a row and then a finisher. A probe chooses the terms of that sum, and reads from the
+result which sum the kernel used, so the same probe serves every op.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from halfmax import reference
+from halfmax.formats import Array
+from halfmax.reference.bounds import cancellation_scale
+
+Inputs: TypeAlias = tuple[Array, ...]
+
+GRADIENT_SCALE = 64.0
+"""Lifts the gradients that probes read clear of float16's subnormals."""
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    arguments: tuple[str, ...]
+    from_logits: Callable[[Array, Array], Inputs]
+    """The inputs that go with these logits and this upstream gradient."""
+    from_terms: Callable[[Array], Inputs]
+    """Inputs whose sum has terms in proportion to these."""
+    terms: Callable[..., Array]
+    """(*inputs) -> the terms of the sum, up to a factor."""
+    sum_ratio: Callable[..., Array]
+    """(result, exact, *inputs) -> the sum that would give this result, over the true sum."""
+    sensitivity: Callable[..., Array]
+    """(exact, *inputs) -> how far the result moves for each unit of relative error in the terms."""
+    exponent_size: Callable[..., Array]
+    """(*inputs) -> the size of what is rounded on its way into an exponential."""
+    exp_column: int | None
+    """The result that best shows the error in a row's second exponential; None if the op has none."""
+    takes_logits: bool = True
+    per_row: bool = False
+
+
+def _peak(x: Array) -> Array:
+    return x.max(axis=-1, keepdims=True)
+
+
+def _total(terms: Array) -> Array:
+    return terms.sum(axis=-1, keepdims=True)
+
+
+def _bulk(terms: Array) -> Array:
+    """The sum of the large terms. Dividing by it leaves a lone large term at exactly 1."""
+    return _total(np.where(terms >= _peak(terms) / 8, terms, 0))
+
+
+def _finite_size(x: Array) -> Array:
+    return np.where(np.isfinite(x), np.abs(x), 0)
+
+
+def _row_exponent_size(x: Array) -> Array:
+    return 2 * (np.abs(_peak(x)) + np.log(x.shape[-1]))
+
+
+def _forward(
+    name: str,
+    sum_ratio: Callable[..., Array],
+    sensitivity: Callable[..., Array] = lambda exact, x: np.ones_like(exact),
+    exp_column: int = 0,
+    per_row: bool = False,
+) -> Op:
+    return Op(
+        name,
+        arguments=("x",),
+        from_logits=lambda logits, upstream: (logits,),
+        from_terms=lambda terms: (np.log(terms),),
+        terms=lambda x: np.exp(x - _peak(x)),
+        sum_ratio=sum_ratio,
+        sensitivity=sensitivity,
+        exponent_size=lambda x: _row_exponent_size(x) + (0 if per_row else _finite_size(x)),
+        exp_column=exp_column,
+        per_row=per_row,
+    )
+
+
+def _probability_terms(terms: Array) -> Inputs:
+    bulk = _bulk(terms)
+    return terms / bulk, np.broadcast_to(np.minimum(GRADIENT_SCALE * bulk, 2.0**14), terms.shape)
+
+
+_TABLE = (
+    _forward("softmax", lambda got, exact, x: exact / np.maximum(got, 0), lambda exact, x: exact, 1),
+    _forward("log_softmax", lambda got, exact, x: np.exp(exact - got)),
+    _forward("logsumexp", lambda got, exact, x: np.exp(got - exact), per_row=True),
+    Op(
+        "softmax_backward",
+        arguments=("y", "dy"),
+        from_logits=lambda logits, dy: (reference.softmax(logits, compute="float64"), dy),
+        from_terms=_probability_terms,
+        terms=lambda y, dy: y * dy,
+        sum_ratio=lambda got, exact, y, dy: 1 + (exact - got) / (y * _total(y * dy)),
+        sensitivity=lambda exact, y, dy: cancellation_scale("softmax_backward", y, dy, compute="float64"),
+        exponent_size=lambda y, dy: np.zeros(()),
+        exp_column=None,
+        takes_logits=False,
+    ),
+    Op(
+        "log_softmax_backward",
+        arguments=("y", "dy"),
+        from_logits=lambda logits, dy: (reference.log_softmax(logits, compute="float64"), dy),
+        from_terms=lambda terms: (np.log(terms / _bulk(terms)), GRADIENT_SCALE * terms),
+        terms=lambda y, dy: dy,
+        sum_ratio=lambda got, exact, y, dy: 1 + (exact - got) / (np.exp(y) * _total(dy)),
+        sensitivity=lambda exact, y, dy: cancellation_scale("log_softmax_backward", y, dy, compute="float64"),
+        exponent_size=lambda y, dy: _finite_size(y),
+        exp_column=1,
+        takes_logits=False,
+    ),
+)
+
+OPS = {op.name: op for op in _TABLE}

@@ -1,0 +1,71 @@
+"""inexact-exp: rows of two terms, whose sum hides nothing, trace the kernel's exp across its range."""
+
+import numpy as np
+
+from halfmax.formats import FLOAT16, Array
+from halfmax.verify.checking.inquiry import ROWS, Inquiry, level_rows, spikes
+from halfmax.verify.checking.trial import GROSS, Trial
+
+MOST_SAMPLES = 768
+
+
+def inexact_exp(inquiry: Inquiry) -> None:
+    column = inquiry.op.exp_column
+    if column is None:
+        return
+    for width in inquiry.nearest_widths(2):
+        factor = _common_factor(inquiry, width)
+        if factor is None:
+            return
+        count = max(48, min(MOST_SAMPLES, 2**19 // width))
+        arguments = -12 * inquiry.rng.random(count) ** 2
+        trial = inquiry.on_terms(np.exp(spikes(width, [{0: 0.0, 1: each} for each in arguments])))
+        least, greatest = _range(inquiry, trial, column)
+        excess = np.fmax(least - factor[1], factor[0] - greatest)
+        # Flushing small results is the store's doing.
+        excess[(trial.got[:, column] == 0) & inquiry.op.takes_logits] = 0
+        if (excess > 0).sum() >= 3 and _resembles_exp(inquiry, trial, column, arguments, sum(factor) / 2):
+            row = int(np.nanargmax(excess))
+            evidence = (
+                f"rows that need only exp(0) agree, but {(excess > 0).sum()} of {count} rows of two terms are "
+                f"out of bounds, by up to {abs(trial.ratio[row, column] - 1):.2g} near exp({arguments[row]:.3g})"
+            )
+            inquiry.report("inexact-exp", evidence, trial, row, column)
+
+
+def _range(inquiry: Inquiry, trial: Trial, column: int) -> tuple[Array, Array]:
+    """The range of each row's implied sum, widened by the faults that are already confirmed."""
+    least, greatest = trial.ratio_range(0.5 if "truncating-store" in inquiry.findings else 0.0)
+    slack = 0.0
+    if "narrow-accumulator" in inquiry.findings:
+        measured = inquiry.accumulator.bits if inquiry.accumulator else FLOAT16.precision
+        slack = 4 * 2.0 ** -min(measured, trial.format.precision)
+    return least[:, column] - slack, greatest[:, column] + slack
+
+
+def _common_factor(inquiry: Inquiry, width: int) -> tuple[float, float] | None:
+    """The range of the one factor that explains all rows that need only exp(0); None if no factor does."""
+    if inquiry.op.takes_logits:
+        controls = [inquiry.on_logits(level_rows(each, [0.0] * ROWS)) for each in inquiry.widths[:5]]
+    else:
+        controls = [inquiry.on_terms(np.exp(spikes(width, [{0: 0.0, 1: -2.25 - k} for k in range(ROWS)])))]
+    ranges = [_range(inquiry, each, 0) for each in controls]
+    least, greatest = max(low.max() for low, _ in ranges), min(high.min() for _, high in ranges)
+    if not least <= greatest:
+        return None
+    return (1.0, 1.0) if least <= 1 <= greatest else (least, greatest)
+
+
+def _resembles_exp(inquiry: Inquiry, trial: Trial, column: int, arguments: Array, factor: float) -> bool:
+    """False for another function altogether, or for exp of scaled logits, as with a wrong temperature."""
+    central = arguments > -2
+    if not (np.abs(trial.ratio[central, column] - 1) < GROSS).all():
+        return False
+    if not inquiry.op.takes_logits:
+        return True
+    logits = trial.inputs[0].astype(np.float64)[:, 1]
+    share = 1 / (1 + np.exp(logits if column else -logits))
+    error = np.log(trial.ratio[:, column] / factor) / share
+    usable = (logits > -3) & (logits < -0.5)
+    slopes = error[usable] / logits[usable]
+    return not (abs(np.median(slopes)) > 0.005 and np.std(slopes) < 0.3 * abs(np.median(slopes)))

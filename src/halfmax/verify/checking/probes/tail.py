@@ -1,0 +1,87 @@
+"""dropped-tail: elements that the sum, the maximum or the store leaves out."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from halfmax.verify.checking.inquiry import ROWS, Inquiry, level_rows, list_widths, spikes
+from halfmax.verify.checking.trial import Trial, near
+
+TALL = 2000.0
+"""So far above the other logits that its exponential overflows even float64."""
+
+
+class Drop(NamedTuple):
+    trial: Trial
+    row: int
+    position: int
+    """The element that was left out."""
+    column: int
+    """The result that shows it."""
+
+
+def dropped_tail(inquiry: Inquiry) -> None:
+    spoiled: set[int] = set()
+    for stage, look in (("sum", _from_sum), ("result", _from_result), ("maximum", _from_maximum)):
+        widths = [each for each in inquiry.widths if each > 1 and each not in spoiled]
+        drops = {width: drop for width in widths if (drop := look(inquiry, width))}
+        if not drops:
+            continue
+        trial, row, position, column = drops[min(drops)]
+        evidence = f"element {position} of {trial.width} is left out of the {stage}"
+        always = stage == "result" and not spoiled and _at_every_width(drops, widths)
+        cause = "stale-output" if always else "dropped-tail"
+        inquiry.report(cause, f"{evidence} (seen at {list_widths(list(drops))})", trial, row, column)
+        spoiled |= drops.keys()
+        if stage == "sum" and any(each.position < width - 1 for width, each in drops.items()):
+            # A lost lane can hide between the positions that were tried.
+            spoiled |= {each for each in widths if each > min(drops)}
+    if spoiled:
+        # A row shorter than one block is all tail, which looks like no more than garbage.
+        inquiry.drop_widths(spoiled | {1} | {each for each in inquiry.garbled_widths if each <= 1024})
+
+
+def _from_sum(inquiry: Inquiry, width: int) -> Drop | None:
+    """Two equal terms in an otherwise empty row. If one is left out, the sum is exactly half."""
+    others = [width - 1, max(width - 2, 1), *inquiry.rng.integers(1, width, 2).tolist()]
+    rows = [{0: 0.0}, {width // 2: 0.0}, *({0: 0.0, each: 0.0} for each in others)]
+    trial = inquiry.on_terms(np.exp(spikes(width, rows)))
+    halved = near(trial.ratio[2:, 0], 0.5)
+    if halved.any() and near(trial.ratio[0, 0]):
+        return Drop(trial, 2 + int(halved.argmax()), others[halved.argmax()], 0)
+    if halved.all() and near(trial.ratio[1, trial.column(width // 2)]):
+        return Drop(trial, 2, 0, 0)
+    return None
+
+
+def _from_result(inquiry: Inquiry, width: int) -> Drop | None:
+    """Equal inputs give equal results however bad the arithmetic, unless some are never stored."""
+    if inquiry.op.per_row or width < 3:
+        return None
+    upstream = np.resize([48.0, -48.0], width) * np.arange(1, ROWS + 1)[:, None]
+    trial = inquiry.subject.run(inquiry.op.from_logits(level_rows(width, [0.75] * ROWS), upstream))
+    twin, last = trial.got[:, (width - 1) % 2], trial.got[:, -1]
+    unlike = np.isfinite(twin) & ~(np.abs(last - twin) <= 0.6 * np.abs(twin))
+    if unlike.sum() <= ROWS // 2:
+        return None
+    return Drop(trial, int(unlike.argmax()), width - 1, width - 1)
+
+
+def _from_maximum(inquiry: Inquiry, width: int) -> Drop | None:
+    """A maximum that misses an element does no harm until that element overflows."""
+    if not inquiry.op.takes_logits or width < 3:
+        return None
+    rows = [{0: TALL}, {1: TALL}, {-1: TALL}, {0: 3.0}, {-1: 3.0}, {}]
+    trial = inquiry.on_logits(spikes(width, rows, 0.0))
+    last = trial.column(-1)
+    overflows = np.isfinite(trial.got[:2]).all() and not np.isfinite(trial.got[2, last])
+    if overflows and near(trial.ratio[4, last] / trial.ratio[3, 0]):
+        return Drop(trial, 2, width - 1, last)
+    return None
+
+
+def _at_every_width(drops: dict[int, Drop], widths: list[int]) -> bool:
+    """A store that falls short whatever the row's length is not a matter of block sizes."""
+    tried = [each for each in widths if each > 2]
+    starts_right = all(near(drop.trial.got[0, 0] / drop.trial.exact[0, 0]) for drop in drops.values())
+    return len(drops) == len(tried) >= 16 and starts_right

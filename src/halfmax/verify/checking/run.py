@@ -1,0 +1,99 @@
+"""`check`: validate the request, run the probes in order and gather the verdict."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from halfmax.formats import KERNEL_FORMATS, require_format
+from halfmax.verify.checking import claims
+from halfmax.verify.checking.inquiry import Inquiry
+from halfmax.verify.checking.libraries import LIBRARIES
+from halfmax.verify.checking.ops import OPS
+from halfmax.verify.checking.probes import PROBES
+from halfmax.verify.checking.subject import Refused, Subject
+from halfmax.verify.checking.verdict import FIXES, Verdict
+
+Entry = TypeVar("Entry")
+
+
+def check(
+    kernel: Callable[..., Any],
+    op: str = "softmax",
+    dtype: Any = "float16",
+    *,
+    array: str = "numpy",
+    device: Any = None,
+    seed: int = 0,
+    widths: Iterable[int] | None = None,
+    min_width: int = 1,
+    max_width: int | None = None,
+    multiple_of: int = 1,
+    layouts: Iterable[str] | str | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Verdict:
+    """Run `kernel` on inputs designed to expose each known fault, and say which it has.
+
+    Args:
+        kernel: works along the last axis of 2-D arrays: `kernel(x)`, or `kernel(y, dy)` for a backward op.
+        op: the name of the halfmax function that the kernel implements.
+        dtype: the inputs' format, in which results are judged: float16, bfloat16, float32 or float64.
+        array: the library of the arrays that the kernel takes: "numpy", "torch" or "jax".
+        device: where those arrays live.
+        seed: fixes every input.
+        widths: the row lengths to try, in place of the built-in ones.
+        min_width, max_width, multiple_of: restrict the row lengths to those that the kernel claims.
+        layouts: those to try besides "packed": "sliced", "strided", "transposed", "reversed", "broadcast".
+            Default: all that the library has.
+        progress: called before each probe with its name, the number done and the total.
+
+    Returns:
+        A verdict: `.ok`, `.findings` with the most specific first, `.notes` and `.accumulator`. Print it.
+    """
+    if not callable(kernel):
+        raise TypeError(f"kernel is {kernel!r}; accepted: a function of 2-D arrays")
+    operation = _look_up(OPS, op, "op")
+    stored = require_format(dtype, "dtype", KERNEL_FORMATS)
+    seed = claims.whole_number(seed, "seed", 0)
+    rng = np.random.default_rng(seed)
+    lengths = claims.choose_widths(widths, min_width, max_width, multiple_of, rng)
+    library = _look_up(LIBRARIES, array, "array")(device)
+    subject = Subject(kernel, operation, stored, library)
+    inquiry = Inquiry(subject, lengths, claims.choose_layouts(layouts, library.layouts), rng)
+
+    _run_probes(inquiry, progress)
+
+    return Verdict(
+        kernel=getattr(kernel, "__name__", type(kernel).__name__),
+        op=op,
+        dtype=stored.name,
+        array=array,
+        seed=seed,
+        findings=tuple(inquiry.findings[cause] for cause in FIXES if cause in inquiry.findings),
+        notes=tuple(inquiry.notes),
+        accumulator=inquiry.accumulator,
+        layouts=inquiry.layouts,
+        errors=tuple(inquiry.errors),
+    )
+
+
+@np.errstate(all="ignore")
+def _run_probes(inquiry: Inquiry, progress: Callable[[str, int, int], None] | None) -> None:
+    for done, (name, probe) in enumerate(PROBES.items()):
+        if not inquiry.widths:
+            inquiry.notes.append("the fault spoils every width, so some probes did not run; fix it and rerun")
+            break
+        if progress:
+            progress(name, done, len(PROBES))
+        try:
+            probe(inquiry)
+        except Refused as refusal:
+            inquiry.add(refusal.finding)
+    if inquiry.subject.modification:
+        inquiry.add(inquiry.subject.modification)
+
+
+def _look_up(table: Mapping[str, Entry], name: Any, argument: str) -> Entry:
+    if not isinstance(name, str) or name not in table:
+        raise ValueError(f"{argument} is {name!r}; accepted: {', '.join(table)}")
+    return table[name]
