@@ -20,7 +20,11 @@ KERNELS = {
     "torch.softmax": ("softmax", "torch", partial(torch.softmax, dim=-1)),
     "torch.log_softmax": ("log_softmax", "torch", partial(torch.log_softmax, dim=-1)),
     "torch.logsumexp": ("logsumexp", "torch", partial(torch.logsumexp, dim=-1)),
-    "torch._softmax_backward_data": ("softmax_backward", "torch", torch_backward(torch._softmax_backward_data)),
+    "torch._softmax_backward_data": (
+        "softmax_backward",
+        "torch",
+        torch_backward(torch._softmax_backward_data),
+    ),
     "torch._log_softmax_backward_data": (
         "log_softmax_backward",
         "torch",

@@ -1,7 +1,6 @@
 """Faulty and sound kernels. Each entry makes a kernel for any of the ops that it lists."""
 
 import numpy as np
-
 from check import zoo
 from check.zoo import BF16, F16, F32, F64, build, summed
 

@@ -14,7 +14,7 @@ def draw_errors(verdict: Verdict, figure: Any) -> None:
     axes = figure.add_subplot()
     outcome = ", ".join(each.cause for each in verdict.findings) or "no finding"
     axes.set_title(f"{verdict.kernel} as {verdict.op}, {verdict.dtype}\n{outcome}", parse_math=False)
-    axes.set(xlabel="row length", ylabel=f"error of the element nearest its bound ({verdict.dtype} ULPs)")
+    axes.set(xlabel="row length", ylabel="error of the worst element (ULPs)")
     if not verdict.errors:
         axes.text(0.5, 0.5, "the kernel returned no result", ha="center", transform=axes.transAxes)
         return

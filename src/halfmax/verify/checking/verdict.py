@@ -10,7 +10,7 @@ from halfmax.formats import Array, widen
 
 FIXES = {
     "stale-output": "Write every element on every call, without reading what the buffer held.",
-    "dropped-tail": "Round the block count up and mask the last block, in the maximum, the sum and the store.",
+    "dropped-tail": "Round the block count up and mask the last block, in the maximum, sum and store.",
     "padding-in-sum": "Mask the lanes past the row's end: load -inf for a logit and 0 for a gradient.",
     "missed-rescale": "Multiply each partial sum by exp(its maximum - the new maximum) before adding to it.",
     "no-max-shift": "Subtract each row's own maximum before exp, and start that maximum from -inf.",

@@ -66,7 +66,8 @@ def long_sums(inquiry: Inquiry) -> None:
         least, greatest = (each[:, 0] for each in trial.ratio_range())
         if drift is None:
             drift = np.abs(trial.ratio[:, 0] - 1).max()
-        elif (off := np.maximum(least - 1, 1 - greatest) > 4 * drift).any():
+        # Rounding can at most double a sum of positive terms.
+        elif (off := (np.maximum(least - 1, 1 - greatest) > 4 * drift) & (least < 2)).any():
             row = int(off.argmax())
             evidence = (
                 f"the sum of {width} terms is {trial.ratio[row, 0]:.4g} of the true one; short sums hold"
@@ -78,7 +79,7 @@ def long_sums(inquiry: Inquiry) -> None:
 def _report_long_sum(inquiry: Inquiry, evidence: str, trial: Trial, row: int) -> None:
     if (earlier := inquiry.findings.get("narrow-accumulator")) is not None:
         inquiry.findings[earlier.cause] = replace(earlier, evidence=f"{earlier.evidence}; {evidence}")
-    elif "overflows" in evidence or _grows_with_length(inquiry, trial, row):
+    elif not np.isfinite(trial.ratio[row, 0]) or _grows_with_length(inquiry, trial, row):
         inquiry.report("narrow-accumulator", evidence, trial, row, 0)
 
 

@@ -27,8 +27,8 @@ def inexact_exp(inquiry: Inquiry) -> None:
         if (excess > 0).sum() >= 3 and _resembles_exp(inquiry, trial, column, arguments, sum(factor) / 2):
             row = int(np.nanargmax(excess))
             evidence = (
-                f"rows that need only exp(0) agree, but {(excess > 0).sum()} of {count} rows of two terms are "
-                f"out of bounds, by up to {abs(trial.ratio[row, column] - 1):.2g} near exp({arguments[row]:.3g})"
+                f"rows needing only exp(0) agree, but {(excess > 0).sum()} of {count} rows of two terms are "
+                f"off, by up to {abs(trial.ratio[row, column] - 1):.2g} near exp({arguments[row]:.3g})"
             )
             inquiry.report("inexact-exp", evidence, trial, row, column)
 

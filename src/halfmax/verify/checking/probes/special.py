@@ -18,7 +18,7 @@ def masked_block(inquiry: Inquiry) -> None:
         trial = inquiry.on_logits(logits)
         poisoned = np.isnan(trial.got)
         if poisoned.any():
-            poisoned &= ~np.isnan(inquiry.on_logits(np.maximum(logits, NEGLIGIBLE)).got)
+            poisoned &= np.isfinite(inquiry.on_logits(np.maximum(logits, NEGLIGIBLE)).got)
         if poisoned.any():
             evidence = f"a partly masked row of {width} gives NaN with -inf, but not with {NEGLIGIBLE:g}"
             inquiry.report("masked-block", evidence, trial, *first(poisoned))

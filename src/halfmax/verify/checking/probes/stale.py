@@ -9,7 +9,7 @@ from halfmax.verify.checking.trial import Trial, first
 
 
 def unwritten_rows(inquiry: Inquiry) -> None:
-    """Whole rows that are old or were never written. Reads one early column, which no dropped tail reaches."""
+    """Whole rows that are old or were never written. Reads an early column, which no tail reaches."""
     (wide,) = inquiry.nearest_widths(4096, least=1)
     (narrow,) = inquiry.nearest_widths(128, least=1)
     for rows in (1, 7):

@@ -38,7 +38,14 @@ def dropped_tail(inquiry: Inquiry) -> None:
             spoiled |= {each for each in widths if each > min(drops)}
     if spoiled:
         # A row shorter than one block is all tail, which looks like no more than garbage.
-        inquiry.drop_widths(spoiled | {1} | {each for each in inquiry.garbled_widths if each <= 1024})
+        inquiry.drop_widths(spoiled | {1} | {each for each in inquiry.widths if _is_all_tail(inquiry, each)})
+
+
+def _is_all_tail(inquiry: Inquiry, width: int) -> bool:
+    if width > 1024:
+        return False
+    single = inquiry.on_terms(np.exp(spikes(width, [{0: 0.0}] * ROWS)))
+    return width in inquiry.garbled_widths or not near(single.ratio[0, 0])
 
 
 def _from_sum(inquiry: Inquiry, width: int) -> Drop | None:

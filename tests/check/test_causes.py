@@ -1,0 +1,35 @@
+"""Each planted fault gets its cause and no other; sound kernels get none."""
+
+import pytest
+from check.catalogue import FAULTY, SOUND
+
+import halfmax as hm
+from halfmax.verify.checking.verdict import FIXES
+
+WIDTHS = [1, 2, 3, 4, 5, 8, 13, 16, 17, 33, 48, 96, 129, 256, 1000, 1025, 2000, 4097]
+
+
+def rotated(entries):
+    """Two ops for each kernel, with the ops and formats taken in turn."""
+    for index, (causes, name, ops, formats, make) in enumerate(entries):
+        for turn in (index, index + len(ops) // 2):
+            op, dtype = ops[turn % len(ops)], formats[turn % len(formats)]
+            yield pytest.param(causes.split(), make, op, dtype, turn, id=f"{causes}: {name}, {op}, {dtype}")
+
+
+@pytest.mark.parametrize(("causes", "make", "op", "dtype", "seed"), list(rotated(FAULTY)))
+def test_a_fault_gets_its_cause_and_no_other(causes, make, op, dtype, seed):
+    # A float16 sum hides behind a bfloat16 result until the row is long.
+    long = [73728] if "narrow-accumulator" in causes and dtype == "bfloat16" else []
+    verdict = hm.check(make(op), op, dtype, seed=seed, widths=WIDTHS + long)
+    assert [each.cause for each in verdict.findings] == causes, str(verdict)
+
+
+@pytest.mark.parametrize(("causes", "make", "op", "dtype", "seed"), list(rotated(("", *s) for s in SOUND)))
+def test_a_sound_kernel_passes(causes, make, op, dtype, seed):
+    verdict = hm.check(make(op), op, dtype, seed=seed, max_width=1100)
+    assert verdict.ok, str(verdict)
+
+
+def test_every_cause_is_planted():
+    assert {causes for causes, *_ in FAULTY} >= FIXES.keys()
