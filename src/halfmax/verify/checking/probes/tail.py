@@ -33,6 +33,9 @@ def dropped_tail(inquiry: Inquiry) -> None:
         cause = "stale-output" if always else "dropped-tail"
         inquiry.report(cause, f"{evidence} (seen at {list_widths(list(drops))})", trial, row, column)
         spoiled |= drops.keys()
+        if stage == "result":
+            # Uninitialised memory often holds a likely value, left by a call at a neighbouring width.
+            spoiled |= {each for each in widths if not _stores_last(inquiry, each)}
         if stage == "sum" and any(each.position < width - 1 for width, each in drops.items()):
             # A lost lane can hide between the positions that were tried.
             spoiled |= {each for each in widths if each > min(drops)}
@@ -46,6 +49,11 @@ def _is_all_tail(inquiry: Inquiry, width: int) -> bool:
         return False
     single = inquiry.on_terms(np.exp(spikes(width, [{0: 0.0}] * ROWS)))
     return width in inquiry.garbled_widths or not near(single.ratio[0, 0])
+
+
+def _stores_last(inquiry: Inquiry, width: int) -> bool:
+    rows = [{0: 0.0, -1: -0.5 * each} for each in inquiry.rng.permutation(ROWS)]
+    return not inquiry.on_logits(spikes(width, rows)).grossly_wrong[:, -1].any()
 
 
 def _from_sum(inquiry: Inquiry, width: int) -> Drop | None:
