@@ -10,6 +10,7 @@ from halfmax.api import (
     softmax,
     softmax_backward,
 )
+from halfmax.verify.checking import check
 from halfmax.verify.comparison import compare
 from halfmax.verify.distances import relative_error
 from halfmax.verify.headroom import headroom
@@ -17,6 +18,7 @@ from halfmax.verify.headroom import headroom
 __version__ = "0.1.0"
 
 __all__ = [
+    "check",
     "compare",
     "get_num_threads",
     "headroom",
