@@ -70,6 +70,8 @@ class Header(NamedTuple):
     """Rows along the one axis that tiles span."""
     tile_rows: int
     tiles_across: int
+    group_bits: int
+    """The logarithm of the vectors that `tile_rows` fill."""
     along_rank: int
     outer_rank: int
     rate: float
@@ -102,17 +104,19 @@ ALL_STAGES = SUMMARIZE | CONCLUDE | FINISH
 MOST_VECTORS_IN_A_RUN = 256
 """Bounds the serial additions in one lane, and with them the error of a sum."""
 MOST_PARTS = 128
+MOST_TILE_ROWS = 2048
 
 # A thread's scratch, as offsets in bytes. When threads share a unit, they use one thread's last two areas.
 BUFFER_BYTES = 1 << 14
-STAGE_BYTES = 1 << 18
-SUMMARIES_BYTES = 1 << 19
+STAGE_BYTES = (1 << 18) + (1 << 15) + 1024
+SUMMARIES_BYTES = 1 << 18
 KEPT_BYTES = 1 << 20
-STAGE_AT = 4 * BUFFER_BYTES
+CONCLUSIONS_AT = 4 * BUFFER_BYTES
+STAGE_AT = CONCLUSIONS_AT + 4 * BUFFER_BYTES
 SUMMARIES_AT = STAGE_AT + 2 * STAGE_BYTES
 KEPT_AT = SUMMARIES_AT + SUMMARIES_BYTES
 SCRATCH_BYTES = KEPT_AT + KEPT_BYTES
 
 # The thread pool's memory, as offsets in bytes. Words that different threads write are a cache line apart.
 POOL_TAKEN, POOL_THREADS, POOL_ROUND, POOL_SEATS = 0, 8, 64, 128
-SEAT_STATE, SEAT_LOCK, SEAT_SCRATCH, SEAT_NEXT_TASK, SEAT_BYTES = 0, 8, 16, 128, 256
+SEAT_STATE, SEAT_LOCK, SEAT_SCRATCH, SEAT_CLAIMS, SEAT_BYTES = 0, 8, 16, 128, 256

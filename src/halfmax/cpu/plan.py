@@ -19,10 +19,15 @@ ORDINARY = 2.0**60
 
 # Tuning. Results depend on the first two, which set the order of a sum, but not on the others.
 SHORT_ROW = 32
+"""Contiguous rows up to this length are transposed."""
 COLUMN_BLOCK = 64
-TILE_BYTES = 1 << 15
-BYTES_PER_TASK = 1 << 15
+FIRST_LEVEL_BYTES = 1 << 15
+SECOND_LEVEL_BYTES = 1 << 20
+STRETCH_BYTES = 2048
+"""Memory beyond the second-level cache is slow unless it is read in stretches of about this size."""
+BYTES_PER_TASK = 1 << 16
 BYTES_PER_THREAD = 1 << 17
+MOST_COLUMN_PARTS = 32
 
 
 class Operand(NamedTuple):
@@ -57,9 +62,12 @@ def make_plan(
     variant, geometry = choose_variant(current_target(), op, shape, reduced, operands, scalars)
     itemsize, length, rows = variant.compute_bits // 8, geometry.length, geometry.across.size
     block = _block(variant.target, geometry, itemsize)
-    part_length = block * _ceil_div(_ceil_div(length, block), job.MOST_PARTS)
-    threads = max(1, math.prod(shape) * itemsize // BYTES_PER_THREAD)
-    tile_rows = _tile_rows(variant, min(block, length), rows)
+    part_length = block * _ceil_div(
+        _ceil_div(length, block), job.MOST_PARTS if variant.tiling == "rows" else MOST_COLUMN_PARTS
+    )
+    total_bytes = math.prod(shape) * itemsize
+    threads = max(1, total_bytes // BYTES_PER_THREAD)
+    tile_rows = _tile_rows(variant, min(block, length), rows, total_bytes)
     tiles_across = _ceil_div(rows, tile_rows)
     header = Header(
         kernel=function_address(variant, "work"),
@@ -74,6 +82,7 @@ def make_plan(
         rows=rows,
         tile_rows=tile_rows,
         tiles_across=tiles_across,
+        group_bits=((min(tile_rows, rows) - 1) * itemsize // variant.target.vector_bytes).bit_length(),
         along_rank=len(geometry.along),
         outer_rank=len(geometry.outer),
         alpha=scalars.alpha,
@@ -125,18 +134,21 @@ def _block(target: Target, geometry: Geometry, itemsize: int) -> int:
     """The positions in one tile."""
     if geometry.tiling == "rows":
         return job.MOST_VECTORS_IN_A_RUN * target.vector_bytes // itemsize
-    return job.MOST_VECTORS_IN_A_RUN if geometry.length <= job.MOST_VECTORS_IN_A_RUN else COLUMN_BLOCK
+    return 2 * COLUMN_BLOCK if geometry.length <= 2 * COLUMN_BLOCK else COLUMN_BLOCK
 
 
-def _tile_rows(variant: Variant, positions: int, rows: int) -> int:
+def _tile_rows(variant: Variant, positions: int, rows: int, total_bytes: int) -> int:
     itemsize = variant.compute_bits // 8
     width = variant.target.vector_bytes // itemsize
+    fitting = FIRST_LEVEL_BYTES // (positions * itemsize)
     if variant.tiling == "rows":
-        return 1 if variant.is_long else max(1, min(width, TILE_BYTES // 2 // (positions * itemsize)))
+        return 1 if variant.is_long else max(1, min(width, fitting // 2))
     if variant.tiling == "transposed":
-        return width * max(1, TILE_BYTES // 4 // (max(positions, width) * width * itemsize))
-    fitting = TILE_BYTES // (positions * itemsize) // width * width
-    return min(max(fitting, 64), 1024)
+        return width * max(1, min(fitting, FIRST_LEVEL_BYTES // (width * itemsize)) // (4 * width))
+    least = STRETCH_BYTES // itemsize if total_bytes > 4 * SECOND_LEVEL_BYTES else 4 * width
+    widest = min(max(1 << fitting.bit_length() - 1, least), job.MOST_TILE_ROWS)
+    # Tiles of about equal size, in whole bundles.
+    return 4 * width * _ceil_div(rows, 4 * width * _ceil_div(rows, widest))
 
 
 def _temperature_fields(temperature: float, compute: Format, is_precise: bool) -> dict[str, float]:

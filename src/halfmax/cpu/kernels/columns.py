@@ -1,18 +1,21 @@
 """The tilings that give each lane a row of its own, for inner axes and for very short rows.
 
-A tile is widened into a staging area, worked on there and then delivered. Staging reads each cache line
-once, even where the stride is a power of two and all the tile's lines compete for one cache set.
+A tile is first widened into a staging area. That reads memory in long stretches and each cache line once,
+even where the stride is a power of two and all the tile's lines compete for one cache set.
 """
 
 from typing import Any
 
 from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.job import SECOND, STAGE_AT, STAGE_BYTES
-from halfmax.cpu.kernels.operands import Line, Tile, close_line, open_line
-from halfmax.cpu.kernels.runs import read, run_finish, run_peak, run_sum, write
+from halfmax.cpu.job import FIRST, OUT, SECOND, STAGE_AT, STAGE_BYTES
+from halfmax.cpu.kernels.operands import Line, Tile, address_of, close_line, group_count, open_line
+from halfmax.cpu.kernels.runs import Upcoming, finish_at, read, run_finish, run_peak, run_sum, upcoming_at, write
+from halfmax.cpu.kernels.tables import recall_conclusion
 from halfmax.cpu.vectors.jobs import Job
-from halfmax.cpu.vectors.memory import load, store, stream, transpose_square
-from halfmax.cpu.vectors.types import Vec
+from halfmax.cpu.vectors.memory import load, prefetch, store, stream, transpose_square
+from halfmax.cpu.vectors.types import Lanes, Vec
+
+LINES_AHEAD = 2
 
 
 class Staged:
@@ -25,12 +28,7 @@ class Staged:
     @kernel
     def sums(job: Job, tile: Tile, group: int, scale: Any) -> tuple[Vec, Vec, Vec]:
         line = _staged(job, tile, group)
-        return run_sum(job, line, tile.length * job.width, scale, line.first, (0, 0, 0))
-
-    @kernel
-    def finish(job: Job, tile: Tile, group: int, conclusions: Any) -> None:
-        line = _staged(job, tile, group)
-        run_finish(job, line, tile.length * job.width, conclusions, line.first)
+        return run_sum(job, line, tile.length * job.width, scale, line.first, _upcoming(job, tile, group))
 
 
 class Columns(Staged):
@@ -44,19 +42,27 @@ class Columns(Staged):
         for position in range(tile.length):
             line = open_line(job, tile, 0, position, tile.rows)
             for group in range(whole):
+                _look_ahead(job, job.lanes, tile, position, group * job.width, job.op.sums_first, True, False)
                 _stage(job, _staged(job, tile, group), position, line, group * job.width, job.width)
             if rest:
                 _stage(job, _staged(job, tile, whole), position, line, whole * job.width, rest)
 
     @kernel
-    def deliver(job: Job, tile: Tile) -> None:
-        whole, rest = divmod(tile.rows, job.width)
+    def finish(job: Job, tile: Tile) -> None:
+        """Straight from the inputs to the result, unless the stage holds the terms."""
+        reads = not job.keeps_terms
         for position in range(tile.length):
-            line = open_line(job, tile, 0, position, tile.rows)
-            for group in range(whole):
-                _unstage(job, _staged(job, tile, group), position, line, group * job.width, job.width)
-            if rest:
-                _unstage(job, _staged(job, tile, whole), position, line, whole * job.width, rest)
+            line, row = open_line(job, tile, 0, position, tile.rows), 0
+            while reads and row + job.bundle.width <= tile.rows:
+                _look_ahead(job, job.bundle, tile, position, row, reads, reads, True)
+                _finish_rows(job, job.bundle, tile, line, position, row, job.bundle.width)
+                row += job.bundle.width
+            while row + job.width <= tile.rows:
+                _look_ahead(job, job.lanes, tile, position, row, reads, reads, True)
+                _finish_rows(job, job.lanes, tile, line, position, row, job.width)
+                row += job.width
+            if row < tile.rows:
+                _finish_rows(job, job.lanes, tile, line, position, row, tile.rows - row)
             close_line(job, tile, 0, position, tile.rows)
 
 
@@ -74,26 +80,31 @@ class Transposed(Staged):
                 for lane in range(min(job.width, tile.rows - first_row)):
                     line = open_line(job, tile, first_row + lane, position, count)
                     _stage(job, staged, position + lane, line, 0, count)
-                transpose_square(staged.first, position * job.width)
+        # Apart from the loop above, so that its stores have landed when they are read back.
+        for group in range(group_count(job, tile)):
+            staged = _staged(job, tile, group)
+            for position in range(0, tile.length, job.width):
+                transpose_square(job.lanes, staged.first, position * job.width)
                 if job.itemsizes[SECOND]:
-                    transpose_square(staged.second, position * job.width)
+                    transpose_square(job.lanes, staged.second, position * job.width)
 
     @kernel
-    def deliver(job: Job, tile: Tile) -> None:
+    def finish(job: Job, tile: Tile) -> None:
+        if job.is_long:
+            job.tiling.fetch(job, tile)
+        for group in range(group_count(job, tile)):
+            staged, conclusion = _staged(job, tile, group), recall_conclusion(job, job.lanes, group * job.width)
+            run_finish(job, staged, tile.length * job.width, conclusion, staged.first, _upcoming(job, tile, group))
         for group in range(group_count(job, tile)):
             staged, first_row = _staged(job, tile, group), group * job.width
             for position in range(0, tile.length, job.width):
                 count = min(job.width, tile.length - position)
-                transpose_square(staged.out, position * job.width)
+                transpose_square(job.lanes, staged.out, position * job.width)
                 for lane in range(min(job.width, tile.rows - first_row)):
                     line = open_line(job, tile, first_row + lane, position, count)
-                    _unstage(job, staged, position + lane, line, 0, count)
+                    result = load(job.lanes, staged.out, (position + lane) * job.width, job.width)
+                    write(job, job.lanes, line, 0, count, result)
                     close_line(job, tile, first_row + lane, position, count)
-
-
-@kernel
-def group_count(job: Job, tile: Tile) -> int:
-    return (tile.rows + job.width - 1) // job.width
 
 
 @kernel
@@ -101,18 +112,41 @@ def _staged(job: Job, tile: Tile, group: int) -> Line:
     # Whole squares for transposing, and an odd number of vectors so that groups start in different cache sets.
     vectors = ((tile.length + job.width - 1) & -job.width if job.tiling.is_along else tile.length) | 1
     address = job.scratch + STAGE_AT + group * vectors * job.width * job.compute.itemsize
-    first = stream(job.lanes, job.compute, address)
-    return Line(first, stream(job.lanes, job.compute, address + STAGE_BYTES), None, first, False)
+    first = stream(job.compute, address)
+    return Line(first, stream(job.compute, address + STAGE_BYTES), None, first, False)
 
 
 @kernel
 def _stage(job: Job, staged: Line, vector: int, line: Line, index: int, count: int) -> None:
-    first, second = read(job, line, index, count)
-    store(staged.first, vector * job.width, job.width, first)
+    first, second = read(job, job.lanes, line, index, count)
+    if job.op.sums_first or job.tiling.is_along:
+        store(staged.first, vector * job.width, job.width, first)
     if job.itemsizes[SECOND]:
         store(staged.second, vector * job.width, job.width, second)
 
 
 @kernel
-def _unstage(job: Job, staged: Line, vector: int, line: Line, index: int, count: int) -> None:
-    write(job, line, index, count, load(job.lanes, staged.out, vector * job.width, job.width))
+def _finish_rows(job: Job, lanes: Lanes, tile: Tile, line: Line, position: int, row: int, count: int) -> None:
+    kept = load(lanes, _staged(job, tile, row // job.width).first, position * job.width, lanes.width)
+    finish_at(job, lanes, line, row, count, recall_conclusion(job, lanes, row), kept)
+
+
+@kernel
+def _look_ahead(
+    job: Job, lanes: Lanes, tile: Tile, position: int, row: int, first: bool, second: bool, out: bool
+) -> None:
+    """The hardware's prefetcher needs a run-up on each line, so later lines are asked for by hand."""
+    position += LINES_AHEAD
+    if first:
+        prefetch(lanes, stream(job.first, address_of(job, tile, FIRST, 0, position)), row)
+    if second:
+        prefetch(lanes, stream(job.second, address_of(job, tile, SECOND, 0, position)), row)
+    if out:
+        prefetch(lanes, stream(job.out, address_of(job, tile, OUT, 0, position)), row)
+
+
+@kernel
+def _upcoming(job: Job, tile: Tile, group: int) -> Upcoming:
+    if job.tiling.is_along:
+        return upcoming_at(job, tile, group * job.width, 63, 0)
+    return upcoming_at(job, tile, 0, job.group_bits, group * tile.length)

@@ -47,13 +47,19 @@ def unit_tile(job: Job, unit: int) -> Tile:
 
 
 @kernel
+def group_count(job: Job, tile: Tile) -> int:
+    """How many vectors it takes to hold one number for each row."""
+    return (tile.rows + job.width - 1) // job.width
+
+
+@kernel
 def open_line(job: Job, tile: Tile, row: int, position: int, count: int) -> Line:
     """`count` elements from `position` of `row` on, in the direction of the tiling's vectors."""
     return Line(
-        stream(job.lanes, job.first, _packed(job, tile, FIRST, row, position, count)),
-        stream(job.lanes, job.second, _packed(job, tile, SECOND, row, position, count)),
-        stream(job.lanes, job.mask, _packed(job, tile, MASK, row, position, count)),
-        stream(job.lanes, job.out, _packed(job, tile, OUT, row, position, count)),
+        stream(job.first, _packed(job, tile, FIRST, row, position, count)),
+        stream(job.second, _packed(job, tile, SECOND, row, position, count)),
+        stream(job.mask, _packed(job, tile, MASK, row, position, count)),
+        stream(job.out, _packed(job, tile, OUT, row, position, count)),
         True,
     )
 
@@ -66,11 +72,11 @@ def close_line(job: Job, tile: Tile, row: int, position: int, count: int) -> Non
 
 
 @kernel
-def store_per_row(job: Job, tile: Tile, group: int, row: tuple[Vec, Vec]) -> None:
+def store_per_row(job: Job, tile: Tile, group: int, conclusion: tuple[Vec, ...]) -> None:
     """The finisher of a reduction: one value for each row of a group."""
     first_row, step = group * job.width, stride(job, ACROSS, OUT)
     count, address = min(job.width, tile.rows - first_row), tile.origins[OUT] + first_row * step
-    store(stream(job.lanes, job.out, _buffer(job, OUT) if job.gathered[OUT] else address), 0, count, row[1])
+    store(stream(job.out, _buffer(job, OUT) if job.gathered[OUT] else address), 0, count, conclusion[0])
     if job.gathered[OUT]:
         _copy_strided(_buffer(job, OUT), address, step, count, job.itemsizes[OUT], False)
 

@@ -1,114 +1,115 @@
-"""The inner loops: lane-wise passes over the packed elements of a line."""
+"""The inner loops: lane-wise passes over the packed elements of a line.
 
-from typing import Any
+Each loop takes a *bundle* of four vectors at a time, and then single vectors, the last of which may be partial.
+A bundle's instructions come out interleaved, which hides their latency better than unrolling does.
+"""
+
+from typing import Any, NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel
+from halfmax.cpu.job import FIRST, OUT, SECOND
 from halfmax.cpu.kernels.exact import add_to_wide
-from halfmax.cpu.kernels.operands import Line
-from halfmax.cpu.vectors.arithmetic import fma, maximum, splat, where
+from halfmax.cpu.kernels.operands import ALONG, Line, Tile, address_of, stride
+from halfmax.cpu.vectors.arithmetic import count_up, fma, maximum, splat, where
 from halfmax.cpu.vectors.jobs import Job
-from halfmax.cpu.vectors.lanes import first_lanes
-from halfmax.cpu.vectors.memory import CACHE_LINE, load, load_flags, prefetch, store
-from halfmax.cpu.vectors.types import Stream, Vec
+from halfmax.cpu.vectors.lanes import first_lanes, max_of_vectors, sum_of_vectors
+from halfmax.cpu.vectors.memory import load, load_flags, prefetch, store, stream
+from halfmax.cpu.vectors.types import Flags, Lanes, Stream, Vec
+
+
+class Upcoming(NamedTuple):
+    """The memory to ask for while a run is worked on, one vector of it for each vector of the run.
+
+    It is stretches of 2**`shift` vectors, a stride of the reduced axis apart, of which `skip` vectors are passed over.
+    """
+
+    first: int
+    second: int
+    out: int
+    shift: int
+    skip: int
 
 
 @kernel
-def read(job: Job, line: Line, index: int, count: int) -> tuple[Vec, Vec]:
+def read(job: Job, lanes: Lanes, line: Line, index: int, count: int) -> tuple[Vec, Vec]:
     """Both inputs, with the op's padding in place of what is masked or past `count`."""
-    counted = first_lanes(job.lanes, count) & load_flags(job.lanes, line.mask, index, count)
-    first, second = load(job.lanes, line.first, index, count), load(job.lanes, line.second, index, count)
+    counted = first_lanes(lanes, count) & load_flags(lanes, line.mask, index, count)
+    first, second = load(lanes, line.first, index, count), load(lanes, line.second, index, count)
     return where(counted, first, job.op.padding), where(counted, second, 0.0)
 
 
 @kernel
-def write(job: Job, line: Line, index: int, count: int, result: Vec) -> None:
-    result = where(load_flags(job.lanes, line.mask, index, count), result, job.op.left_out)
+def write(job: Job, lanes: Lanes, line: Line, index: int, count: int, result: Vec) -> None:
+    result = where(load_flags(lanes, line.mask, index, count), result, job.op.left_out)
     if job.scales and line.is_final:
         result *= job.alpha
     if job.blends and line.is_final:
-        result = fma(load(job.lanes, line.out, index, count), job.beta, result)
+        result = fma(load(lanes, line.out, index, count), job.beta, result)
     store(line.out, index, count, result)
 
 
 @kernel
 def run_peak(job: Job, line: Line, length: int) -> Vec:
     """The largest of each lane. NaN is skipped here, and reaches the result through the sum."""
-    width = job.width
-    a = b = c = d = splat(job.lanes, job.op.padding)
-    index = 0
-    while index + 4 * width <= length:
-        a = maximum(read(job, line, index, width)[0], a)
-        b = maximum(read(job, line, index + width, width)[0], b)
-        c = maximum(read(job, line, index + 2 * width, width)[0], c)
-        d = maximum(read(job, line, index + 3 * width, width)[0], d)
-        index += 4 * width
+    peaks, index = splat(job.bundle, job.op.padding), 0
+    while index + job.bundle.width <= length:
+        peaks = maximum(read(job, job.bundle, line, index, job.bundle.width)[0], peaks)
+        index += job.bundle.width
+    peak = max_of_vectors(peaks)
     while index < length:
-        a = maximum(read(job, line, index, min(width, length - index))[0], a)
-        index += width
-    return maximum(maximum(a, b), maximum(c, d))
+        peak = maximum(read(job, job.lanes, line, index, min(job.width, length - index))[0], peak)
+        index += job.width
+    return peak
 
 
 @kernel
-def run_sum(
-    job: Job, line: Line, length: int, scale: Any, kept: Stream, upcoming: tuple[int, int, int]
-) -> tuple[Vec, Vec, Vec]:
-    """The wide sum of each lane's terms, and its count of omitted maxima.
-
-    This is the pass with the most arithmetic, so it also fetches the `upcoming` inputs and result.
-    """
-    width = job.width
-    high = low = ties = splat(job.lanes, 0.0)
-    index = 0
-    while index + 4 * width <= length:
-        if line.is_final:
-            _prefetch_four_vectors(job, upcoming[0], index, job.itemsizes[0])
-            _prefetch_four_vectors(job, upcoming[1], index, job.itemsizes[1])
-            _prefetch_four_vectors(job, upcoming[2], index, 0 if job.reduces else job.itemsizes[3])
-        a, a_ties = _term(job, line, index, width, scale, kept)
-        b, b_ties = _term(job, line, index + width, width, scale, kept)
-        c, c_ties = _term(job, line, index + 2 * width, width, scale, kept)
-        d, d_ties = _term(job, line, index + 3 * width, width, scale, kept)
-        high, low = _accumulate(job, high, low, (a + b) + (c + d))
-        ties += (a_ties + b_ties) + (c_ties + d_ties)
-        index += 4 * width
+def run_sum(job: Job, line: Line, length: int, scale: Any, kept: Stream, upcoming: Upcoming) -> tuple[Vec, Vec, Vec]:
+    """The wide sum of each lane's terms, and its count of omitted maxima."""
+    high = low = splat(job.lanes, 0.0)
+    bundled_ties, index = splat(job.bundle, 0.0), 0
+    while index + job.bundle.width <= length:
+        _prefetch(job, job.bundle, upcoming, index, not job.is_long)
+        terms, are_peaks = _term(job, job.bundle, line, index, job.bundle.width, scale, kept)
+        high, low = _accumulate(job, high, low, sum_of_vectors(terms))
+        bundled_ties = count_up(bundled_ties, are_peaks)
+        index += job.bundle.width
+    ties = sum_of_vectors(bundled_ties)
     while index < length:
-        a, a_ties = _term(job, line, index, min(width, length - index), scale, kept)
-        high, low = _accumulate(job, high, low, a)
-        ties += a_ties
-        index += width
+        _prefetch(job, job.lanes, upcoming, index, not job.is_long)
+        term, is_peak = _term(job, job.lanes, line, index, min(job.width, length - index), scale, kept)
+        high, low = _accumulate(job, high, low, term)
+        ties = count_up(ties, is_peak)
+        index += job.width
     return high, low, ties
 
 
 @kernel
-def run_finish(job: Job, line: Line, length: int, row: Any, kept: Stream) -> None:
-    width, index = job.width, 0
-    while index + 2 * width <= length:
-        a, b = (
-            _result(job, line, index, width, row, kept),
-            _result(job, line, index + width, width, row, kept),
-        )
-        write(job, line, index, width, a)
-        write(job, line, index + width, width, b)
-        index += 2 * width
+def run_finish(job: Job, line: Line, length: int, row: Any, kept: Stream, upcoming: Upcoming) -> None:
+    index = 0
+    while index + job.bundle.width <= length:
+        if job.is_long:
+            _prefetch(job, job.bundle, upcoming, index, True)
+        finish_at(job, job.bundle, line, index, job.bundle.width, row, load(job.bundle, kept, index, job.bundle.width))
+        index += job.bundle.width
     while index < length:
-        count = min(width, length - index)
-        write(job, line, index, count, _result(job, line, index, count, row, kept))
-        index += width
+        count = min(job.width, length - index)
+        finish_at(job, job.lanes, line, index, count, row, load(job.lanes, kept, index, job.width))
+        index += job.width
 
 
 @kernel
-def _term(job: Job, line: Line, index: int, count: int, scale: Any, kept: Stream) -> tuple[Vec, Vec]:
-    first, second = read(job, line, index, count)
-    term, ties = job.op.term(job, scale, first, second)
+def _term(job: Job, lanes: Lanes, line: Line, index: int, count: int, scale: Any, kept: Stream) -> tuple[Vec, Flags]:
+    first, second = read(job, lanes, line, index, count)
+    term, is_peak = job.op.term(job, scale, first, second), first == scale[0]
     if job.keeps_terms:
-        store(kept, index, job.width, term)
-    return term, ties
+        store(kept, index, lanes.width, term)
+    return where(is_peak, 0.0, term) if job.op.omits_peak else term, is_peak
 
 
 @kernel
-def _result(job: Job, line: Line, index: int, count: int, row: Any, kept: Stream) -> Vec:
-    second = load(job.lanes, kept, index, job.width) if job.keeps_terms else load(job.lanes, line.second, index, count)
-    return job.op.finish(job, row, load(job.lanes, line.first, index, count), second)
+def finish_at(job: Job, lanes: Lanes, line: Line, index: int, count: int, row: Any, kept: Vec) -> None:
+    second = kept if job.keeps_terms else load(lanes, line.second, index, count)
+    write(job, lanes, line, index, count, job.op.finish(job, row, load(lanes, line.first, index, count), second))
 
 
 @kernel
@@ -117,12 +118,20 @@ def _accumulate(job: Job, high: Vec, low: Vec, term: Vec) -> tuple[Vec, Vec]:
 
 
 @kernel
-def _prefetch_four_vectors(job: Job, address: int, index: int, itemsize: int) -> None:
-    size, address = 4 * job.width * itemsize, address + index * itemsize
-    if size > 0:
-        prefetch(address)
-    if size > CACHE_LINE:
-        prefetch(address + CACHE_LINE)
-    if size > 2 * CACHE_LINE:
-        prefetch(address + 2 * CACHE_LINE)
-        prefetch(address + 3 * CACHE_LINE)
+def _prefetch(job: Job, lanes: Lanes, upcoming: Upcoming, index: int, for_writing: bool) -> None:
+    vector = upcoming.skip + index // job.width
+    stretch = vector >> upcoming.shift
+    column = (vector - (stretch << upcoming.shift)) * job.width
+    prefetch(lanes, stream(job.first, upcoming.first + stretch * stride(job, ALONG, FIRST)), column)
+    prefetch(lanes, stream(job.second, upcoming.second + stretch * stride(job, ALONG, SECOND)), column)
+    if for_writing and not job.reduces:
+        prefetch(lanes, stream(job.out, upcoming.out + stretch * stride(job, ALONG, OUT)), column)
+
+
+@kernel
+def upcoming_at(job: Job, tile: Tile, row: int, shift: int, skip: int) -> Upcoming:
+    """The same row of the next tile; but this tile's own result, if that is about to be written."""
+    next_row, position = (row, tile.length) if job.is_long else (row + tile.rows, 0)
+    first = address_of(job, tile, FIRST, next_row, position)
+    second = address_of(job, tile, SECOND, next_row, position)
+    return Upcoming(first, second, address_of(job, tile, OUT, row, position), shift, skip)

@@ -3,15 +3,11 @@
 from typing import Any
 
 from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.job import CONCLUDE, FINISH, SUMMARIES_AT, SUMMARIZE
-from halfmax.cpu.kernels.columns import group_count
-from halfmax.cpu.kernels.elementary import change_of_frame, frame_at
-from halfmax.cpu.kernels.operands import Tile, unit_tile
-from halfmax.cpu.kernels.ops import Row
-from halfmax.cpu.kernels.statistics import Summary
+from halfmax.cpu.job import CONCLUDE, FINISH, SUMMARIZE
+from halfmax.cpu.kernels.elementary import Frame, change_of_frame, frame_at
+from halfmax.cpu.kernels.operands import Tile, group_count, unit_tile
+from halfmax.cpu.kernels.tables import Conclusion, note_conclusion, note_summary, recall_summary
 from halfmax.cpu.vectors.jobs import Job, as_job
-from halfmax.cpu.vectors.memory import load, store, stream
-from halfmax.cpu.vectors.types import Stream
 
 
 @kernel
@@ -37,8 +33,8 @@ def short_rows(job: Job, tile: Tile, stages: int, first_part: int, end_part: int
     """Rows of one block: every pass finds the tile still in the cache."""
     job.tiling.fetch(job, tile)
     for group in range(group_count(job, tile)):
-        job.finish(job, tile, group, job.op.conclude(job, job.op.summarize(job, tile, group)))
-    job.deliver(job, tile)
+        job.take_conclusion(job, tile, group, job.op.conclude(job, job.op.summarize(job, tile, group)))
+    job.finish(job, tile)
 
 
 @kernel
@@ -55,67 +51,50 @@ def long_rows(job: Job, unit: Tile, stages: int, first_part: int, end_part: int)
 
 
 @kernel
+def nothing(job: Job, tile: Tile) -> None:
+    """A reduction is done once it has its conclusions."""
+
+
+@kernel
 def _summarize_part(job: Job, unit: Tile, part: int) -> None:
     start = part * job.part_length
     while start < min((part + 1) * job.part_length, job.length):
         tile = _block_at(job, unit, start)
         job.tiling.fetch(job, tile)
         for group in range(group_count(job, tile)):
-            summary, slot = job.op.summarize(job, tile, group), _slot(job, unit, part, group)
+            summary = job.op.summarize(job, tile, group)
             if start > part * job.part_length:
-                summary = job.op.merge(job, _recall(job, slot), summary)
-            _note(job, slot, summary)
+                summary = job.op.merge(job, recall_summary(job, unit, part, group), summary)
+            note_summary(job, unit, part, group, summary)
         start += job.block
 
 
 @kernel
 def _conclude(job: Job, unit: Tile) -> None:
     for group in range(group_count(job, unit)):
-        summary = _recall(job, _slot(job, unit, 0, group))
+        summary = recall_summary(job, unit, 0, group)
         for part in range(1, job.parts):
-            summary = job.op.merge(job, summary, _recall(job, _slot(job, unit, part, group)))
-        row = job.op.conclude(job, summary)
-        _note(job, _slot(job, unit, job.parts, group), Summary(row.level, row.value, row.value))
+            summary = job.op.merge(job, summary, recall_summary(job, unit, part, group))
         if job.reduces:
-            job.finish(job, unit, group, row)
+            job.take_conclusion(job, unit, group, job.op.conclude(job, summary))
+        else:  # After the last part's summary, where every thread can find it.
+            note_summary(job, unit, job.parts, group, job.op.conclude(job, summary))
 
 
 @kernel
 def _finish_part(job: Job, unit: Tile, part: int) -> None:
+    for group in range(group_count(job, unit)):
+        value, level, shift = recall_summary(job, unit, job.parts, group)
+        if job.keeps_terms:  # They are in the frame of their own part, which is then one block.
+            own_frame = frame_at(job, recall_summary(job, unit, part, group).level)
+            value *= change_of_frame(job, own_frame, Frame(level, shift))
+        note_conclusion(job, unit, group, Conclusion(value, level, shift))
     start = part * job.part_length
     while start < min((part + 1) * job.part_length, job.length):
-        tile = _block_at(job, unit, start)
-        job.tiling.fetch(job, tile)
-        for group in range(group_count(job, tile)):
-            level, value, _ = _recall(job, _slot(job, unit, job.parts, group))
-            if job.keeps_terms:  # They are in the frame of their own part, which is then one block.
-                own_level = _recall(job, _slot(job, unit, part, group)).level
-                value *= change_of_frame(job, frame_at(job, own_level), frame_at(job, level))
-            job.finish(job, tile, group, Row(level, value))
-        job.deliver(job, tile)
+        job.finish(job, _block_at(job, unit, start))
         start += job.block
 
 
 @kernel
 def _block_at(job: Job, unit: Tile, start: int) -> Tile:
     return Tile(unit.origins, unit.rows, start, min(job.block, job.length - start))
-
-
-@kernel
-def _slot(job: Job, unit: Tile, part: int, group: int) -> Stream:
-    """Room for one summary. The part after the last holds the conclusions."""
-    index = 3 * job.width * (part * group_count(job, unit) + group)
-    return stream(job.lanes, job.compute, job.shared + SUMMARIES_AT + index * job.compute.itemsize)
-
-
-@kernel
-def _note(job: Job, slot: Stream, summary: Summary) -> None:
-    store(slot, 0, job.width, summary.level)
-    store(slot, job.width, job.width, summary.high)
-    store(slot, 2 * job.width, job.width, summary.low)
-
-
-@kernel
-def _recall(job: Job, slot: Stream) -> Summary:
-    lanes, width = job.lanes, job.width
-    return Summary(load(lanes, slot, 0, width), load(lanes, slot, width, width), load(lanes, slot, 2 * width, width))

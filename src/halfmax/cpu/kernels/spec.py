@@ -10,6 +10,7 @@ from halfmax.cpu.kernels.exact import split_fma
 from halfmax.cpu.kernels.operands import store_per_row
 from halfmax.cpu.kernels.ops import OPS
 from halfmax.cpu.kernels.rows import Rows
+from halfmax.cpu.kernels.tables import note_conclusion
 from halfmax.cpu.targets import Target
 from halfmax.cpu.vectors.arithmetic import fma
 from halfmax.cpu.vectors.types import Lanes
@@ -25,8 +26,8 @@ class Spec:
         self.scales, self.blends = variant.scales, variant.blends
         self.schedule = schedules.long_rows if variant.is_long else schedules.short_rows
         self.reduces = not hasattr(self.op, "finish")
-        self.finish = store_per_row if self.reduces else self.tiling.finish
-        self.deliver = Rows.deliver if self.reduces else self.tiling.deliver
+        self.take_conclusion = store_per_row if self.reduces else note_conclusion
+        self.finish = schedules.nothing if self.reduces else self.tiling.finish
 
         self.first, self.second, self.mask, self.out = variant.storages
         self.itemsizes = tuple(each.itemsize if each else 0 for each in variant.storages)
@@ -36,6 +37,7 @@ class Spec:
         compute = FLOAT32 if variant.compute_bits == 32 else FLOAT64
         self.compute = Storage(compute.name, compute.itemsize)
         self.lanes = Lanes(variant.target, variant.compute_bits)
+        self.bundle = self.lanes._replace(vectors=4)
         self.width = self.lanes.width
         self.largest = compute.largest
         self.bias = 1.0 - compute.min_exponent

@@ -1,25 +1,16 @@
 """The two kinds of row statistics. In every vector here, each lane is another row."""
 
-from typing import NamedTuple
-
 from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.kernels.elementary import Frame, change_of_frame, finite, frame_at, log1p
 from halfmax.cpu.kernels.exact import add_to_wide, add_wide
 from halfmax.cpu.kernels.operands import Tile
+from halfmax.cpu.kernels.tables import Summary
 from halfmax.cpu.vectors.arithmetic import maximum, minimum, splat, where
 from halfmax.cpu.vectors.jobs import Job
 from halfmax.cpu.vectors.lanes import all_true
 from halfmax.cpu.vectors.types import Vec
 
 HUGE = 2.0**64
-
-
-class Summary(NamedTuple):
-    """All that must be known of a stretch of a row: a wide sum, and the level that sets its scale."""
-
-    level: Vec
-    high: Vec
-    low: Vec
 
 
 class Exponentials:
@@ -29,6 +20,7 @@ class Exponentials:
     """
 
     padding = -float("inf")
+    sums_first = True
 
     @kernel
     def summarize(job: Job, tile: Tile, group: int) -> Summary:
@@ -40,13 +32,8 @@ class Exponentials:
         return Summary(peak, high, low)
 
     @kernel
-    def term(job: Job, scale: tuple[Vec, Frame], x: Vec, _: Vec) -> tuple[Vec, Vec]:
-        """What an element adds to the sum, and to the count of maxima left out of it."""
-        peak, frame = scale
-        term = job.exp(job, x, frame)
-        if job.op.omits_peak:
-            return where(x == peak, 0.0, term), where(x == peak, 1.0, 0.0)
-        return term, term
+    def term(job: Job, scale: tuple[Vec, Frame], x: Vec, _: Vec) -> Vec:
+        return job.exp(job, x, scale[1])
 
     @kernel
     def merge(job: Job, a: Summary, b: Summary) -> Summary:
@@ -73,26 +60,27 @@ def log_of_sum(job: Job, summary: Summary) -> Vec:
 class Gradients:
     """The sum is of `weighted(y, dy * level)`. The level is 1, or tiny where the sum might overflow."""
 
-    padding = 0.0
+    padding = left_out = 0.0
+    sums_first = True
+    """Whether the sum depends on the first input."""
     omits_peak = False
 
     @kernel
     def summarize(job: Job, tile: Tile, group: int) -> Summary:
         level = splat(job.lanes, 1.0)
-        high, low, _ = job.tiling.sums(job, tile, group, level)
+        high, low, _ = job.tiling.sums(job, tile, group, (level,))
         if job.may_overflow and not all_true(abs(high) < HUGE):
             level = where(abs(high) < HUGE, 1.0, 1 / HUGE)
-            high, low, _ = job.tiling.sums(job, tile, group, level)
+            high, low, _ = job.tiling.sums(job, tile, group, (level,))
         return Summary(level, high, low)
 
     @kernel
-    def term(job: Job, level: Vec, y: Vec, dy: Vec) -> tuple[Vec, Vec]:
-        term = job.op.weighted(y, dy * level)
-        return term, term
+    def term(job: Job, scale: tuple[Vec], y: Vec, dy: Vec) -> Vec:
+        return job.op.weighted(y, dy * scale[0])
 
     @kernel
     def merge(job: Job, a: Summary, b: Summary) -> Summary:
         level = minimum(a.level, b.level)
-        for_a, for_b = level / a.level, level / b.level
+        for_a, for_b = where(level < a.level, 1 / HUGE, 1.0), where(level < b.level, 1 / HUGE, 1.0)
         high, low = add_wide(a.high * for_a, a.low * for_a, b.high * for_b, b.low * for_b)
         return Summary(level, high, low)

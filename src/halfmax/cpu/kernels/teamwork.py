@@ -16,8 +16,8 @@ from halfmax.cpu.job import (
     POOL_THREADS,
     SCRATCH_BYTES,
     SEAT_BYTES,
+    SEAT_CLAIMS,
     SEAT_LOCK,
-    SEAT_NEXT_TASK,
     SEAT_SCRATCH,
     SEAT_STATE,
     SUMMARIZE,
@@ -40,6 +40,9 @@ from halfmax.cpu.vectors.system import (
 
 IDLE, ASLEEP, INVITED, WORKING = range(4)
 """The states of a worker's seat."""
+
+FROM_THE_END = 1 << 32
+"""One word counts the claims on a range of tasks from both of its ends."""
 
 SPINS_BETWEEN_YIELDS = 64
 YIELDS_BEFORE_SLEEP = 100
@@ -120,7 +123,7 @@ def _hold_round(target: Any, pool: int, job: Job, threads: int, stages: int, uni
         return
     write_word(pool + POOL_ROUND, on_stack(job.header, job.operands, job.shared, threads, tasks, stages, unit))
     for number in range(threads):
-        write_word(_seat(pool, number) + SEAT_NEXT_TASK, number * tasks // threads)
+        write_word(_seat(pool, number) + SEAT_CLAIMS, 0)
     for number in range(1, threads):
         if exchange(_seat(pool, number) + SEAT_STATE, INVITED) == ASLEEP:
             release_lock(read_word(_seat(pool, number) + SEAT_LOCK))
@@ -153,11 +156,14 @@ def _take_tasks(target: Any, pool: int, number: int) -> None:
     )
     for turn in range(threads):
         owner = (number + turn) % threads
-        end = (owner + 1) * tasks // threads
+        start, end = owner * tasks // threads, (owner + 1) * tasks // threads
         while True:
-            task = fetch_and_add(_seat(pool, owner) + SEAT_NEXT_TASK, 1)
-            if task >= end:
+            # Helpers work from the far end, so that the same tasks tend to go to the same thread next time.
+            claims = fetch_and_add(_seat(pool, owner) + SEAT_CLAIMS, FROM_THE_END if turn else 1)
+            by_helpers, by_owner = divmod(claims, FROM_THE_END)
+            if start + by_owner + by_helpers >= end:
                 break
+            task = end - 1 - by_helpers if turn else start + by_owner
             if stages == ALL_STAGES:
                 first_unit = task * job.units_per_task
                 _work(target, job, first_unit, min(first_unit + job.units_per_task, unit), stages, 0, job.parts)

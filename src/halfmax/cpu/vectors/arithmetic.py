@@ -1,4 +1,6 @@
-"""Lane-wise arithmetic. Wherever a vector is expected, a number stands for that number in every lane."""
+"""Lane-wise arithmetic. Wherever a vector is expected, a number stands for that number in every lane, and
+beside a bundle, a vector stands for that vector in each of its places.
+"""
 
 import operator
 from collections.abc import Callable
@@ -17,9 +19,11 @@ from halfmax.cpu.vectors.types import (
     VecType,
     as_vector,
     as_vectors,
+    bundled,
     call,
     filled,
     suffix,
+    unbundled,
 )
 
 
@@ -69,6 +73,15 @@ def where(builder: Builder, flags: Value, chosen: Value, otherwise: Value) -> Va
 
 
 @verb
+def count_up(builder: Builder, counts: Value, flags: Value) -> Value:
+    """Add 1 in the lanes that are true."""
+    ones, zeros = filled(counts.ir.type, 1.0), filled(counts.ir.type, 0.0)
+    if counts.type.lanes.target.is_avx512:  # This form is one masked instruction.
+        return Value(counts.type, builder.select(flags.ir, builder.fadd(counts.ir, ones), counts.ir))
+    return Value(counts.type, builder.fadd(counts.ir, builder.select(flags.ir, ones, zeros)))
+
+
+@verb
 def low_bits_as_exponent(builder: Builder, x: Value) -> Value:
     """The power of two whose exponent field is the lowest bits of `x`."""
     lanes = x.type.lanes
@@ -96,19 +109,22 @@ def upper_half(builder: Builder, x: Value) -> Value:
 def fractional_part(builder: Builder, x: Value) -> Value:
     """x - floor(x), and 0 for an infinity. Only for float32 on AVX-512."""
     towards_floor = I32(9)
-    return _avx512(builder, "reduce", x, towards_floor)
+    return _avx512(builder, "reduce", x, [towards_floor] * x.type.lanes.vectors)
 
 
 @verb
 def times_two_to_floor(builder: Builder, x: Value, power: Value) -> Value:
     """x * 2**floor(power). Only for float32 on AVX-512."""
-    return _avx512(builder, "scalef", x, power.ir)
+    return _avx512(builder, "scalef", x, unbundled(builder, power.ir, x.type.lanes.vectors))
 
 
-def _avx512(builder: Builder, instruction: str, x: Value, second: Any) -> Value:
-    every_lane, current_rounding = I16(-1), I32(4)
-    name = f"llvm.x86.avx512.mask.{instruction}.ps.512"
-    return Value(x.type, call(builder, name, x.ir.type, x.ir, second, x.ir, every_lane, current_rounding))
+def _avx512(builder: Builder, instruction: str, x: Value, seconds: list[Any]) -> Value:
+    name, every_lane, current_rounding = f"llvm.x86.avx512.mask.{instruction}.ps.512", I16(-1), I32(4)
+    results = [
+        call(builder, name, first.type, first, second, first, every_lane, current_rounding)
+        for first, second in zip(unbundled(builder, x.ir, len(seconds)), seconds, strict=True)
+    ]
+    return Value(x.type, bundled(builder, results))
 
 
 def _overload(symbol: Any, definition: Callable[..., Value], *signatures: tuple[Any, ...]) -> None:

@@ -1,13 +1,14 @@
 """Verbs that tell lanes apart or move values between them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 
 from halfmax.cpu.compiler.functions import Value, verb
 from halfmax.cpu.vectors.arithmetic import maximum
-from halfmax.cpu.vectors.types import I32, Builder, FlagsType, Lanes, repeated, shuffled
+from halfmax.cpu.vectors.types import I32, Builder, FlagsType, Lanes, VecType, repeated, shuffled, unbundled
 
 
 @verb
@@ -20,13 +21,6 @@ def first_lanes(builder: Builder, lanes: Value, count: Value) -> Value:
 def all_true(builder: Builder, flags: Value) -> Value:
     packed = ir.IntType(flags.type.lanes.width)
     return Value(types.boolean, builder.icmp_unsigned("==", builder.bitcast(flags.ir, packed), packed(-1)))
-
-
-@verb
-def with_lane(builder: Builder, vector: Value, lane: Value, source: Value) -> Value:
-    """`vector`, with one lane taken from `source`."""
-    chosen = _compare_lane_numbers(builder, vector.type.lanes, "==", lane.ir)
-    return Value(vector.type, builder.select(chosen, source.ir, vector.ir))
 
 
 @verb
@@ -43,31 +37,35 @@ def spread_lane(builder: Builder, vectors: Value, lane: Value) -> Value:
 
 
 @verb
-def max_of_lanes(builder: Builder, x: Value) -> Value:
-    """The largest lane, in every lane."""
-    for distance in _halvings(x.type.lanes.width):
-        x = maximum.definition(builder, x, Value(x.type, _swapped(builder, x.ir, distance)))
-    return x
+def evens_and_odds(builder: Builder, first: Value, second: Value) -> Value:
+    """Two tuples of vectors, taken member by member: the even lanes of both, and the odd lanes of both."""
+    pairs = zip(cgutils.unpack_tuple(builder, first.ir), cgutils.unpack_tuple(builder, second.ir), strict=True)
+    width, members = first.type.dtype.lanes.width, list(pairs)
+    halves = [[shuffled(builder, *pair, range(odd, 2 * width, 2)) for pair in members] for odd in (0, 1)]
+    packed = cgutils.pack_array(builder, [cgutils.pack_array(builder, half) for half in halves])
+    return Value(types.UniTuple(first.type, 2), packed)
 
 
 @verb
-def sum_of_lanes(builder: Builder, x: Value) -> Value:
-    """The sum of the lanes, added as a tree, in every lane."""
-    total = x.ir
-    for distance in _halvings(x.type.lanes.width):
-        total = builder.fadd(total, _swapped(builder, total, distance))
-    return Value(x.type, total)
+def max_of_vectors(builder: Builder, bundle: Value) -> Value:
+    return _as_tree(builder, bundle, maximum.definition)
+
+
+@verb
+def sum_of_vectors(builder: Builder, bundle: Value) -> Value:
+    return _as_tree(builder, bundle, lambda _, a, b: Value(a.type, builder.fadd(a.ir, b.ir)))
 
 
 def lanes_below(builder: Builder, lanes: Lanes, count: Any) -> Any:
-    return _compare_lane_numbers(builder, lanes, "<", count)
+    numbers = lanes.of(I32)(list(range(lanes.width)))
+    return builder.icmp_signed("<", numbers, repeated(builder, builder.trunc(count, I32), lanes.width))
 
 
 def transposed(builder: Builder, vectors: list[Any]) -> list[Any]:
     """A square of vectors, with rows and columns exchanged."""
     width = len(vectors)
     result = list(vectors)
-    for distance in _halvings(width):
+    for distance in halvings(width):
         # Exchange the two off-diagonal blocks of every square whose side is twice the distance.
         upper = [lane - distance + width if lane & distance else lane for lane in range(width)]
         lower = [lane + width if lane & distance else lane + distance for lane in range(width)]
@@ -78,14 +76,13 @@ def transposed(builder: Builder, vectors: list[Any]) -> list[Any]:
     return result
 
 
-def _compare_lane_numbers(builder: Builder, lanes: Lanes, predicate: str, number: Any) -> Any:
-    numbers = lanes.of(I32)(list(range(lanes.width)))
-    return builder.icmp_signed(predicate, numbers, repeated(builder, builder.trunc(number, I32), lanes.width))
+def _as_tree(builder: Builder, bundle: Value, combine: Callable[..., Value]) -> Value:
+    vec = VecType(bundle.type.lanes._replace(vectors=1))
+    vectors = [Value(vec, each) for each in unbundled(builder, bundle.ir, bundle.type.lanes.vectors)]
+    while len(vectors) > 1:
+        vectors = [combine(builder, *vectors[pair : pair + 2]) for pair in range(0, len(vectors), 2)]
+    return vectors[0]
 
 
-def _swapped(builder: Builder, vector: Any, distance: int) -> Any:
-    return shuffled(builder, vector, vector, [lane ^ distance for lane in range(vector.type.count)])
-
-
-def _halvings(width: int) -> list[int]:
+def halvings(width: int) -> list[int]:
     return [width >> level for level in range(1, width.bit_length())]

@@ -1,4 +1,7 @@
-"""Loading and storing vectors at any alignment, without ever touching an element past `count`."""
+"""Loading and storing vectors at any alignment, without ever touching an element past `count`.
+
+Only single vectors can be partial; a bundle is always whole.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ from numba.core import cgutils, types
 
 from halfmax.cpu.compiler.functions import CONTEXT, Value, verb
 from halfmax.cpu.vectors.conversions import decode, encode
-from halfmax.cpu.vectors.lanes import lanes_below, transposed
+from halfmax.cpu.vectors.lanes import halvings, lanes_below, transposed
 from halfmax.cpu.vectors.types import (
     BIT,
     BYTE,
@@ -28,11 +31,11 @@ CACHE_LINE = 64
 
 
 @verb
-def stream(builder: Builder, lanes: Value, storage: Value, address: Value) -> Value:
+def stream(builder: Builder, storage: Value, address: Value) -> Value:
     """The elements from `address` on. With no storage there is no stream."""
     if storage.type == types.none:
         return Value(types.none, CONTEXT.get_dummy_value())
-    return Value(StreamType(lanes.type.held, storage.type.held), builder.inttoptr(address.ir, BYTE.as_pointer()))
+    return Value(StreamType(storage.type.held), builder.inttoptr(address.ir, BYTE.as_pointer()))
 
 
 @verb
@@ -60,6 +63,9 @@ def store(builder: Builder, destination: Value, index: Value, count: Value, valu
     """Round the first `count` lanes and store them from `index` on."""
     lanes, pointer = values.type.lanes, _pointer(builder, destination, index.ir)
     bits = encode(builder, lanes, destination.type.storage, values.ir)
+    if lanes.vectors > 1:
+        _store_vector(builder, bits, pointer)
+        return
     with builder.if_else(builder.icmp_signed("==", count.ir, WORD(lanes.width))) as (whole, partial):
         with whole:
             _store_vector(builder, bits, pointer)
@@ -75,9 +81,9 @@ def store(builder: Builder, destination: Value, index: Value, count: Value, valu
 
 
 @verb
-def transpose_square(builder: Builder, square: Value, index: Value) -> None:
+def transpose_square(builder: Builder, shape: Value, square: Value, index: Value) -> None:
     """Transpose, in place, as many consecutive vectors as a vector has lanes."""
-    lanes, start = square.type.lanes, _pointer(builder, square, index.ir)
+    lanes, start = shape.type.held, _pointer(builder, square, index.ir)
     pointers = [builder.gep(start, [WORD(row * lanes.width)]) for row in range(lanes.width)]
     vectors = [builder.bitcast(_load_vector(builder, each, lanes.width), lanes.floats) for each in pointers]
     for vector, pointer in zip(transposed(builder, vectors), pointers, strict=True):
@@ -85,11 +91,15 @@ def transpose_square(builder: Builder, square: Value, index: Value) -> None:
 
 
 @verb
-def prefetch(builder: Builder, address: Value) -> None:
-    """Ask for a cache line. Any address will do: a prefetch never faults."""
-    for_reading, into_second_level, of_data = I32(0), I32(2), I32(1)
-    pointer = builder.inttoptr(address.ir, BYTE.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_second_level, of_data)
+def prefetch(builder: Builder, lanes: Value, elements: Value, index: Value) -> None:
+    """Ask for the cache lines of one load. Any address will do: a prefetch never faults."""
+    if elements.type == types.none:
+        return
+    start = _as_bytes(builder, _pointer(builder, elements, index.ir))
+    for offset in range(0, lanes.type.held.width * elements.type.storage.itemsize, CACHE_LINE):
+        for_reading, into_every_level, of_data = I32(0), I32(3), I32(1)
+        line = builder.gep(start, [WORD(offset)])
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_every_level, of_data)
 
 
 def _pointer(builder: Builder, elements: Value, index: Any) -> Any:
@@ -110,6 +120,8 @@ def _store_vector(builder: Builder, vector: Any, pointer: Any) -> None:
 
 
 def _load_bits(builder: Builder, lanes: Lanes, pointer: Any, count: Any) -> Any:
+    if lanes.vectors > 1:
+        return _load_vector(builder, pointer, lanes.width)
     vector_type = lanes.of(pointer.type.pointee)
     zeros = filled(vector_type, 0)
     if lanes.target.is_avx512:
@@ -121,7 +133,7 @@ def _load_bits(builder: Builder, lanes: Lanes, pointer: Any, count: Any) -> Any:
             builder.store(_load_vector(builder, pointer, lanes.width), result)
         with partial:
             # From the end backwards, so that each piece goes in front of the rest by a fixed shuffle.
-            for size in reversed(_piece_sizes(lanes.width)):
+            for size in reversed(halvings(lanes.width)):
                 with builder.if_then(_has_piece(builder, count, size)):
                     piece = _load_vector(builder, _piece_at(builder, pointer, count, size), size)
                     piece = shuffled(builder, piece, piece, [lane % size for lane in range(lanes.width)])
@@ -131,19 +143,15 @@ def _load_bits(builder: Builder, lanes: Lanes, pointer: Any, count: Any) -> Any:
 
 
 def _store_in_pieces(builder: Builder, bits: Any, pointer: Any, count: Any) -> None:
+    """Without masked moves, a partial vector is one piece for each bit of its count, the largest first."""
     width = bits.type.count
     rest = cgutils.alloca_once_value(builder, bits)
-    for size in _piece_sizes(width):
+    for size in halvings(width):
         with builder.if_then(_has_piece(builder, count, size)):
             vector = builder.load(rest)
             piece = shuffled(builder, vector, vector, range(size))
             _store_vector(builder, piece, _piece_at(builder, pointer, count, size))
             builder.store(shuffled(builder, vector, vector, [size + lane % size for lane in range(width)]), rest)
-
-
-def _piece_sizes(width: int) -> list[int]:
-    """Without masked moves, a partial vector is one piece for each bit of its count, the largest first."""
-    return [width >> level for level in range(1, width.bit_length())]
 
 
 def _has_piece(builder: Builder, count: Any, size: int) -> Any:

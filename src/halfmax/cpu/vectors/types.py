@@ -24,14 +24,15 @@ BIT, BYTE, I16, I32, WORD = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 
 
 class Lanes(NamedTuple):
-    """The shape of a vector: a compute format on a target."""
+    """The shape of a vector: a compute format on a target, and how many of its vectors are bundled into one."""
 
     target: Target
     bits: int
+    vectors: int = 1
 
     @property
     def width(self) -> int:
-        return self.target.vector_bytes * 8 // self.bits
+        return self.vectors * self.target.vector_bytes * 8 // self.bits
 
     @property
     def fraction_bits(self) -> int:
@@ -52,7 +53,7 @@ class Lanes(NamedTuple):
 class LanesType(types.Type):
     def __init__(self, lanes: Lanes) -> None:
         self.lanes = lanes
-        super().__init__(f"{type(self).__name__}_{lanes.target.name}_{lanes.bits}")
+        super().__init__(f"{type(self).__name__}_{lanes.target.name}_{lanes.bits}_{lanes.vectors}")
 
 
 class VecType(LanesType):
@@ -64,9 +65,9 @@ class FlagsType(LanesType):
 
 
 class StreamType(types.Type):
-    def __init__(self, lanes: Lanes, storage: Storage) -> None:
-        self.lanes, self.storage = lanes, storage
-        super().__init__(f"stream_{lanes.target.name}_{lanes.bits}_{'_'.join(map(str, storage))}")
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        super().__init__("_".join(map(str, ("stream", *storage))))
 
 
 register_model(VecType)(lambda manager, vec: models.PrimitiveModel(manager, vec, vec.lanes.floats))
@@ -75,14 +76,16 @@ register_model(StreamType)(lambda manager, stream: models.PrimitiveModel(manager
 
 
 def as_vectors(builder: Builder, *values: Value) -> tuple[Any, ...]:
-    """The one vector type among `values`, and then each of them as such a vector: numbers fill every lane."""
-    vec = next(each.type for each in values if isinstance(each.type, VecType))
+    """The widest vector type among `values`, and then each of them repeated to fill it."""
+    vec = max((each.type for each in values if isinstance(each.type, VecType)), key=lambda each: each.lanes.width)
     return vec, *(as_vector(builder, vec, each) for each in values)
 
 
 def as_vector(builder: Builder, vec: VecType, value: Value) -> Any:
-    if isinstance(value.type, VecType):
+    if value.type == vec:
         return value.ir
+    if isinstance(value.type, VecType):
+        return shuffled(builder, value.ir, value.ir, list(range(value.type.lanes.width)) * vec.lanes.vectors)
     element = types.float32 if vec.lanes.bits == 32 else types.float64
     return repeated(builder, CONTEXT.cast(builder, value.ir, value.type, element), vec.lanes.width)
 
@@ -95,6 +98,18 @@ def repeated(builder: Builder, scalar: Any, width: int) -> Any:
 def shuffled(builder: Builder, first: Any, second: Any, lanes: Sequence[int]) -> Any:
     """The given lanes of `first` followed by `second`."""
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def unbundled(builder: Builder, bundle: Any, vectors: int) -> list[Any]:
+    width = bundle.type.count // vectors
+    return [shuffled(builder, bundle, bundle, range(width * each, width * (each + 1))) for each in range(vectors)]
+
+
+def bundled(builder: Builder, vectors: list[Any]) -> Any:
+    while len(vectors) > 1:
+        both = range(2 * vectors[0].type.count)
+        vectors = [shuffled(builder, *vectors[pair : pair + 2], both) for pair in range(0, len(vectors), 2)]
+    return vectors[0]
 
 
 def filled(vector_type: Any, number: float) -> Any:
