@@ -46,8 +46,8 @@ def is_packed(axes: list[Axis], slot: int, step: int) -> bool:
     return True
 
 
-def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, short: int) -> Geometry:
-    """`itemsize` is the first input's, `width` a vector's, and rows up to `short` are worth transposing.
+def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int) -> Geometry:
+    """`itemsize` is the first input's, and `width` is the lanes in a vector.
 
     The order of a sum may depend only on the row's length and on whether it is contiguous. "columns" and
     "transposed" add in one order and "rows" in another, so only the choice between the first two is free.
@@ -62,7 +62,7 @@ def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width
     others.remove(across)
 
     geometry = Geometry("rows", across, along, others)
-    if is_packed(along, FIRST, itemsize) and geometry.length > short:
+    if is_packed(along, FIRST, itemsize) and geometry.length >= 4 * width:  # Shorter rows are faster transposed.
         return geometry
     lies_along = 0 < abs(along[0].strides[FIRST]) < abs(across.strides[FIRST])
     return geometry._replace(tiling="transposed" if lies_along else "columns")

@@ -1,6 +1,7 @@
 """Gets a kernel's machine code into this process, compiling it only if the cache lacks it."""
 
 import ctypes
+import functools
 import os
 import threading
 from typing import Any
@@ -11,6 +12,8 @@ from halfmax.cpu import cache
 from halfmax.cpu.job import Variant
 from halfmax.cpu.targets import Target, current_target, target_machine
 
+_METH_FASTCALL = 0x80
+
 _engines: dict[Variant | Target, Any] = {}
 
 # A fork waits for any compilation, or the child would inherit the compilers' locks with nobody to free them.
@@ -18,12 +21,33 @@ _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
+@functools.cache
 def function_address(what: Variant | Target, name: str) -> int:
     """The address of an entry point of a variant, or of a target's thread pool."""
     with _lock:
         if what not in _engines:
             _engines[what] = _load(cache.fetch(repr(what), lambda: _compile(what)))
         return _engines[what].get_function_address(name)
+
+
+@functools.cache
+def builtin_function(name: str) -> Any:
+    """One of the functions in `kernels.entries`, callable from Python."""
+    method = _Method(name.encode(), function_address(current_target(), name), _METH_FASTCALL, None)
+    new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
+    return new_function(ctypes.addressof(keep_forever(method)), None, None)
+
+
+def keep_forever(thing: Any) -> Any:
+    """Keep an object even through the interpreter's exit, when workers may still be using its memory."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
+
+
+class _Method(ctypes.Structure):
+    """CPython's PyMethodDef."""
+
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
 def _compile(what: Variant | Target) -> bytes:
@@ -37,6 +61,4 @@ def _load(code: bytes) -> Any:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(current_target()))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    # Never freed, not even at exit, when workers may still be running its code.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-    return engine
+    return keep_forever(engine)

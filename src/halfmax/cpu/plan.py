@@ -3,6 +3,7 @@
 import math
 import struct
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 from halfmax.cpu import job
@@ -10,16 +11,14 @@ from halfmax.cpu.geometry import Axis, Geometry, geometry_of, is_packed
 from halfmax.cpu.job import FIRST, OUT, Header, Storage, Variant
 from halfmax.cpu.loader import function_address
 from halfmax.cpu.targets import Target, current_target
-from halfmax.formats import FLOAT32, FLOAT64, Format
+from halfmax.formats import FLOAT32, FLOAT64
 
 LOG2_E = Fraction("1.44269504088896340735992468100189213742664595")
 
 ORDINARY = 2.0**60
 """Scalars within this factor of 1 are safe in float32, and beside flushed subnormals."""
 
-# Tuning. Results depend on the first two, which set the order of a sum, but not on the others.
-SHORT_ROW = 32
-"""Contiguous rows up to this length are transposed."""
+# Tuning. Results depend on the first, which sets the order of a sum, but not on the others.
 COLUMN_BLOCK = 64
 FIRST_LEVEL_BYTES = 1 << 15
 SECOND_LEVEL_BYTES = 1 << 20
@@ -87,7 +86,7 @@ def make_plan(
         outer_rank=len(geometry.outer),
         alpha=scalars.alpha,
         beta=scalars.beta,
-        **_temperature_fields(scalars.temperature, FLOAT32 if itemsize == 4 else FLOAT64, variant.is_precise),
+        **_temperature_fields(scalars.temperature, itemsize, variant.is_precise),
     )
     axes = [geometry.across, *geometry.along, *geometry.outer]
     table = b"".join(struct.pack("5q", size, *strides) for size, strides in axes)
@@ -107,7 +106,7 @@ def choose_variant(
     itemsize = 8 if 8 in itemsizes or not scalars.are_ordinary else 4
     strides = zip(*(each.strides if each else (0,) * len(shape) for each in operands), strict=True)
     width = target.vector_bytes // itemsize
-    geometry = geometry_of(list(map(Axis, shape, strides)), reduced, itemsizes[FIRST], width, SHORT_ROW)
+    geometry = geometry_of(list(map(Axis, shape, strides)), reduced, itemsizes[FIRST], width)
 
     gathered = [size > 0 and not geometry.is_packed(slot, size) for slot, size in enumerate(itemsizes)]
     if op == "logsumexp":
@@ -151,7 +150,9 @@ def _tile_rows(variant: Variant, positions: int, rows: int, total_bytes: int) ->
     return 4 * width * _ceil_div(rows, 4 * width * _ceil_div(rows, widest))
 
 
-def _temperature_fields(temperature: float, compute: Format, is_precise: bool) -> dict[str, float]:
+@lru_cache(maxsize=256)
+def _temperature_fields(temperature: float, itemsize: int, is_precise: bool) -> dict[str, float]:
+    compute = FLOAT32 if itemsize == 4 else FLOAT64
     exact_rate = LOG2_E / Fraction(temperature)
     rate = float(compute.dtype.type(float(exact_rate)))
     # Between a quarter and a half of the distance over which an exponential falls to 0.

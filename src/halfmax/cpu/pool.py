@@ -5,12 +5,11 @@ import ctypes
 import mmap
 import os
 import threading
-from functools import cache
 from typing import Any
 
 from halfmax.arguments import as_integer
 from halfmax.cpu import job
-from halfmax.cpu.loader import function_address
+from halfmax.cpu.loader import function_address, keep_forever
 from halfmax.cpu.targets import current_target
 
 MOST_THREADS = 1024
@@ -25,7 +24,6 @@ class Pool:
 
     def __init__(self) -> None:
         self._chosen: int | None = None
-        self.address = _POINTER()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -43,7 +41,7 @@ class Pool:
 
     def staff(self) -> None:
         """Start any workers that are missing, and let jobs use them."""
-        serve = entry_point("serve", _POINTER, ctypes.c_int64)
+        serve = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_int64)(function_address(current_target(), "serve"))
         with self._lock:
             threads = self.threads
             # If the system refuses more threads, those that there are can do the work.
@@ -55,7 +53,7 @@ class Pool:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self.address.value = _permanent_memory(job.POOL_SEATS + MOST_THREADS * job.SEAT_BYTES)
+        self.address = _permanent_memory(job.POOL_SEATS + MOST_THREADS * job.SEAT_BYTES)
         self._word(job.POOL_THREADS).value = 1
         self._word(job.POOL_SEATS + job.SEAT_SCRATCH).value = _permanent_memory(job.SCRATCH_BYTES)
         self._seats, self.is_staffed = 1, False
@@ -68,16 +66,10 @@ class Pool:
         self._word(seat + job.SEAT_SCRATCH).value = _permanent_memory(job.SCRATCH_BYTES)
         # Counted first: if Ctrl-C interrupts the start, an empty seat is harmless, but a shared one is not.
         self._seats += 1
-        threading.Thread(target=serve, args=(self.address.value, number), name=f"halfmax-{number}", daemon=True).start()
+        threading.Thread(target=serve, args=(self.address, number), name=f"halfmax-{number}", daemon=True).start()
 
     def _word(self, offset: int) -> ctypes.c_int64:
-        return ctypes.c_int64.from_address((self.address.value or 0) + offset)
-
-
-@cache
-def entry_point(name: str, *argument_types: Any) -> Any:
-    """One of the functions in `kernels.teamwork`. Calling it releases the GIL."""
-    return ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(function_address(current_target(), name))
+        return ctypes.c_int64.from_address(self.address + offset)
 
 
 def _default_threads() -> int:
@@ -88,9 +80,8 @@ def _default_threads() -> int:
 
 
 def _permanent_memory(size: int) -> int:
-    """Zeroed pages, which cost nothing until touched. Never freed, since workers outlive the interpreter."""
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(pages))
+    """Zeroed pages, which cost nothing until touched."""
+    pages = keep_forever(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
     return ctypes.addressof(ctypes.c_char.from_buffer(pages))
 
 

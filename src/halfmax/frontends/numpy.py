@@ -1,6 +1,6 @@
 """The front end for NumPy arrays, and for anything that NumPy turns into one."""
 
-import ctypes
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,8 +10,9 @@ from halfmax import arguments
 from halfmax.arguments import Shape
 from halfmax.cpu.geometry import innermost_first
 from halfmax.cpu.job import Storage
+from halfmax.cpu.loader import builtin_function
 from halfmax.cpu.plan import Operand, Scalars, make_plan
-from halfmax.cpu.pool import POOL, entry_point
+from halfmax.cpu.pool import POOL
 from halfmax.formats import KERNEL_FORMATS, Array, require_format
 
 Layout: TypeAlias = tuple[Shape, tuple[int, ...], np.dtype[Any]]
@@ -85,7 +86,9 @@ def apply(
         keepdims,
     )
 
-    result = np.ndarray(shape, result_dtype, None, 0, strides) if out is None else out
+    result = out
+    if out is None:
+        result = np.ndarray(shape, result_dtype, None, 0, strides) if strides else np.empty(shape, result_dtype)
     if job is None:
         result[...] = -np.inf  # Only logsumexp has a result for an empty input.
     else:
@@ -124,14 +127,21 @@ def _prepare(
     dtype = dtype or _common_dtype(first, second)
     result = out or (full_shape, _dense_strides(full_shape, innermost_first(strides), dtype.itemsize), dtype)
     shown = [each for each in range(len(shape)) if keepdims or each not in collapsed]
-    allocation = tuple(full_shape[each] for each in shown), dtype, tuple(result[1][each] for each in shown)
+    result_shape, strides = tuple(full_shape[each] for each in shown), tuple(result[1][each] for each in shown)
     if 0 in shape:
-        return Call(None, None, False, allocation[0], dtype, None)
+        return Call(None, None, False, result_shape, dtype, None)
 
     operands = [each and _operand(each, len(shape), op == "logsumexp") for each in (first, second, mask, result)]
     plan = make_plan(op, shape, reduced, operands, Scalars(temperature, alpha, beta))
-    run = entry_point("run_on_arrays", ctypes.c_void_p, ctypes.c_char_p, *[ctypes.py_object] * 4)
-    return Call(run, plan.job, plan.wants_workers, *allocation)
+    is_c_order = strides == _dense_strides(result_shape, reversed(range(len(shown))), dtype.itemsize)
+    return Call(
+        builtin_function("run_on_arrays"),
+        plan.job,
+        plan.wants_workers,
+        result_shape,
+        dtype,
+        None if is_c_order else strides,
+    )
 
 
 def _float_array(values: Any, argument: str) -> Array:
@@ -153,7 +163,7 @@ def _operand(layout: Layout, ndim: int, keeps_subnormals: bool) -> Operand:
     return Operand(storage, (0,) * (ndim - len(shape)) + own)
 
 
-def _dense_strides(shape: Shape, order: list[int], itemsize: int) -> tuple[int, ...]:
+def _dense_strides(shape: Shape, order: Iterable[int], itemsize: int) -> tuple[int, ...]:
     strides = [0] * len(shape)
     for axis in order:
         strides[axis] = itemsize

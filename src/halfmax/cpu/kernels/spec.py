@@ -4,7 +4,7 @@ from typing import Any
 
 from halfmax.cpu.compiler.functions import Kernel
 from halfmax.cpu.job import Storage, Variant
-from halfmax.cpu.kernels import coefficients, elementary, schedules, teamwork
+from halfmax.cpu.kernels import coefficients, elementary, entries, schedules, teamwork
 from halfmax.cpu.kernels.columns import Columns, Transposed
 from halfmax.cpu.kernels.exact import split_fma
 from halfmax.cpu.kernels.operands import store_per_row
@@ -56,4 +56,4 @@ def program(what: Variant | Target) -> tuple[list[Kernel], Any, Target]:
     """What to compile for a variant, or for a target's thread pool."""
     if isinstance(what, Variant):
         return [schedules.work], Spec(what), what.target
-    return [teamwork.run, teamwork.run_on_arrays, teamwork.serve], what, what
+    return [entries.run_on_arrays, teamwork.serve], what, what

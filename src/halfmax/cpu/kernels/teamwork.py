@@ -49,9 +49,6 @@ YIELDS_BEFORE_SLEEP = 100
 """About 0.2 ms: long enough to bridge the Python between two calls."""
 YIELDS_BEFORE_NAP = 25
 
-ARRAY_DATA_AT = object.__basicsize__
-"""An ndarray's data pointer follows its object header, as NumPy's stable C ABI lays down."""
-
 malloc, free = c_function("malloc"), c_function("free")
 sched_yield, usleep = c_function("sched_yield"), c_function("usleep")
 acquire_lock, release_lock = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
@@ -74,13 +71,6 @@ def run(target: Any, pool: int, header: int, first: int, second: int, mask: int,
     _work_alone(target, as_job(target, header, operands, scratch, scratch))
     free(memory)
     return 0
-
-
-@kernel
-def run_on_arrays(target: Any, pool: int, header: int, first: int, second: int, mask: int, out: int) -> int:
-    """`run` on ndarray objects. Asking for their addresses in Python would cost more than a small job."""
-    first, second = read_word(first + ARRAY_DATA_AT), read_word(second + ARRAY_DATA_AT)
-    return run(target, pool, header, first, second, read_word(mask + ARRAY_DATA_AT), read_word(out + ARRAY_DATA_AT))
 
 
 @kernel

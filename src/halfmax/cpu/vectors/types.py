@@ -108,7 +108,7 @@ def unbundled(builder: Builder, bundle: Any, vectors: int) -> list[Any]:
 def bundled(builder: Builder, vectors: list[Any]) -> Any:
     while len(vectors) > 1:
         both = range(2 * vectors[0].type.count)
-        vectors = [shuffled(builder, *vectors[pair : pair + 2], both) for pair in range(0, len(vectors), 2)]
+        vectors = [shuffled(builder, vectors[pair], vectors[pair + 1], both) for pair in range(0, len(vectors), 2)]
     return vectors[0]
 
 
