@@ -91,6 +91,12 @@ def test_blending_with_a_mask_and_into_the_input():
     assert_within_bound("softmax", x, where=where, out=x, beta=0.5)
 
 
+def test_masks_and_blends_on_a_thin_inner_axis():
+    x = logits((2, 700, 3), "float16")
+    for where in (x > -1, x[..., :1] > -1):
+        assert_within_bound("softmax", x, axis=1, where=where, out=x.copy(), beta=0.5)
+
+
 def test_an_alpha_beyond_float32():
     assert_within_bound("softmax", np.float32([0, -200, -300]), alpha=1e100)
 

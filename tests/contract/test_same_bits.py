@@ -21,12 +21,20 @@ def test_the_thread_count_changes_nothing(op, dtype, shape, axis, threads):
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("length", [7, 32, 33, 301, 9001])
+@pytest.mark.parametrize("length", [7, 33, 81, 301, 9001])
 def test_other_rows_and_alignment_change_nothing(op, length):
     inputs = inputs_for(op, logits((37, length), "float32", 10))
     expected = getattr(hm, op)(*inputs, 1)
     for rows in (slice(5, 6), slice(1, 20), slice(None, None, -3)):
         assert_same_bits(getattr(hm, op)(*(each[rows] for each in inputs), 1), expected[rows])
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_number_of_columns_changes_nothing(op):
+    inputs = inputs_for(op, logits((1100, 37), "float32", 10), 0)
+    expected = getattr(hm, op)(*inputs, 0)
+    for columns in (2, 3, 8, 9):
+        assert_same_bits(getattr(hm, op)(*(each[:, :columns].copy() for each in inputs), 0), expected[..., :columns])
 
 
 @pytest.mark.parametrize("length", [7, 100, 700])

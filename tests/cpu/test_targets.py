@@ -1,6 +1,7 @@
 """Each target that this machine runs is forced and checked; every target is compiled."""
 
 import ctypes
+import itertools
 import mmap
 
 import numpy as np
@@ -62,6 +63,15 @@ def test_masks_and_blends_stay_inside_their_arrays(target, axis):
         for side in ("start", "end"):
             x, where, out = (beside_a_guard_page(each, side) for each in (x, where, x))
             assert_within_bound("softmax", x, axis=axis, where=where, out=out, alpha=2, beta=3)
+
+
+def test_thin_inner_axes_have_the_bits_of_wide_ones(target):
+    for length in (129, 1100, 20_001):
+        x = logits((length, 40), "float32", 10, 215)
+        expected = hm.softmax(x, 0)
+        for columns, side in itertools.product((2, 3, 7), ("start", "end")):
+            thin = beside_a_guard_page(x[:, :columns], side)
+            assert_same_bits(hm.softmax(thin, 0, out=thin), expected[:, :columns])
 
 
 def test_the_guard_pages_do_catch_a_stray_read():

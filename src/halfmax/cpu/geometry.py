@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from halfmax.cpu.job import FIRST
+from halfmax.cpu.job import FIRST, Tiling
+
+COLUMN_BLOCK = 64
+"""The positions in a block, where each lane is a row. Rows of up to twice this are one block."""
 
 
 class Axis(NamedTuple):
@@ -14,7 +17,7 @@ class Axis(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    tiling: Literal["rows", "columns", "transposed"]
+    tiling: Tiling
     across: Axis
     """The axis along which a tile's rows follow each other."""
     along: list[Axis]
@@ -28,7 +31,7 @@ class Geometry(NamedTuple):
     def is_packed(self, slot: int, itemsize: int) -> bool:
         """Whether vectors can be loaded from this operand where it lies."""
         step = self.along[0].strides[slot]
-        if self.tiling == "columns":
+        if self.tiling in ("columns", "thin"):
             return is_packed([self.across], slot, itemsize) and is_packed(self.along, slot, step)
         return is_packed(self.along, slot, itemsize)
 
@@ -46,11 +49,11 @@ def is_packed(axes: list[Axis], slot: int, step: int) -> bool:
     return True
 
 
-def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int) -> Geometry:
-    """`itemsize` is the first input's, and `width` is the lanes in a vector.
+def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, short: int) -> Geometry:
+    """`itemsize` is the first input's, `width` is a vector's, and rows up to `short` are faster transposed.
 
-    The order of a sum may depend only on the row's length and on whether it is contiguous. "columns" and
-    "transposed" add in one order and "rows" in another, so only the choice between the first two is free.
+    The order of a sum may depend only on the row's length and on whether it is contiguous. "rows" adds
+    in one order and all the other tilings in another, so only the choice among those is free.
     """
     order = innermost_first([axis.strides[FIRST] for axis in axes])
     along = _merged([axes[each] for each in order if each in reduced])
@@ -62,10 +65,12 @@ def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width
     others.remove(across)
 
     geometry = Geometry("rows", across, along, others)
-    if is_packed(along, FIRST, itemsize) and geometry.length >= 4 * width:  # Shorter rows are faster transposed.
+    if is_packed(along, FIRST, itemsize) and geometry.length > short:
         return geometry
-    lies_along = 0 < abs(along[0].strides[FIRST]) < abs(across.strides[FIRST])
-    return geometry._replace(tiling="transposed" if lies_along else "columns")
+    if 0 < abs(along[0].strides[FIRST]) < abs(across.strides[FIRST]):
+        return geometry._replace(tiling="transposed")
+    is_thin = 2 * across.size <= width and geometry.length > 2 * COLUMN_BLOCK
+    return geometry._replace(tiling="thin" if is_thin else "columns")
 
 
 def _merged(axes: list[Axis]) -> list[Axis]:

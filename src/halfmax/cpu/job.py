@@ -16,6 +16,8 @@ class Storage(NamedTuple):
     """Rules out the bfloat16 instruction, which flushes them."""
 
 
+Tiling = Literal["rows", "columns", "transposed", "thin"]
+
 FIRST, SECOND, MASK, OUT = range(4)
 """The operands' slots: x or y; dy; where; the result."""
 
@@ -25,7 +27,7 @@ class Variant(NamedTuple):
 
     target: Target
     op: str
-    tiling: Literal["rows", "columns", "transposed"]
+    tiling: Tiling
     is_long: bool
     """Whether a row is more than one block."""
     keeps_terms: bool
@@ -72,6 +74,8 @@ class Header(NamedTuple):
     tiles_across: int
     group_bits: int
     """The logarithm of the vectors that `tile_rows` fill."""
+    positions_per_vector: int
+    """In a thin tile, how many positions' rows are packed in one vector's worth of memory."""
     along_rank: int
     outer_rank: int
     rate: float

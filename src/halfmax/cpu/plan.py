@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from halfmax.cpu import job
-from halfmax.cpu.geometry import Axis, Geometry, geometry_of, is_packed
-from halfmax.cpu.job import FIRST, OUT, Header, Storage, Variant
+from halfmax.cpu.geometry import COLUMN_BLOCK, Axis, Geometry, geometry_of, is_packed
+from halfmax.cpu.job import FIRST, OUT, SECOND, Header, Storage, Variant
 from halfmax.cpu.loader import function_address
 from halfmax.cpu.targets import Target, current_target
 from halfmax.formats import FLOAT32, FLOAT64
@@ -18,15 +18,13 @@ LOG2_E = Fraction("1.44269504088896340735992468100189213742664595")
 ORDINARY = 2.0**60
 """Scalars within this factor of 1 are safe in float32, and beside flushed subnormals."""
 
-# Tuning. Results depend on the first, which sets the order of a sum, but not on the others.
-COLUMN_BLOCK = 64
+# Tuning, on which results do not depend.
 FIRST_LEVEL_BYTES = 1 << 15
 SECOND_LEVEL_BYTES = 1 << 20
 STRETCH_BYTES = 2048
 """Memory beyond the second-level cache is slow unless it is read in stretches of about this size."""
 BYTES_PER_TASK = 1 << 16
 BYTES_PER_THREAD = 1 << 17
-MOST_COLUMN_PARTS = 32
 
 
 class Operand(NamedTuple):
@@ -61,9 +59,7 @@ def make_plan(
     variant, geometry = choose_variant(current_target(), op, shape, reduced, operands, scalars)
     itemsize, length, rows = variant.compute_bits // 8, geometry.length, geometry.across.size
     block = _block(variant.target, geometry, itemsize)
-    part_length = block * _ceil_div(
-        _ceil_div(length, block), job.MOST_PARTS if variant.tiling == "rows" else MOST_COLUMN_PARTS
-    )
+    part_length = block * _blocks_per_part(geometry, _ceil_div(length, block))
     total_bytes = math.prod(shape) * itemsize
     threads = max(1, total_bytes // BYTES_PER_THREAD)
     tile_rows = _tile_rows(variant, min(block, length), rows, total_bytes)
@@ -82,6 +78,7 @@ def make_plan(
         tile_rows=tile_rows,
         tiles_across=tiles_across,
         group_bits=((min(tile_rows, rows) - 1) * itemsize // variant.target.vector_bytes).bit_length(),
+        positions_per_vector=_positions_per_vector(variant, geometry) if variant.tiling == "thin" else 1,
         along_rank=len(geometry.along),
         outer_rank=len(geometry.outer),
         alpha=scalars.alpha,
@@ -106,7 +103,8 @@ def choose_variant(
     itemsize = 8 if 8 in itemsizes or not scalars.are_ordinary else 4
     strides = zip(*(each.strides if each else (0,) * len(shape) for each in operands), strict=True)
     width = target.vector_bytes // itemsize
-    geometry = geometry_of(list(map(Axis, shape, strides)), reduced, itemsizes[FIRST], width)
+    short = (5 if operands[SECOND] is None else 2) * width  # Two inputs take longer to transpose.
+    geometry = geometry_of(list(map(Axis, shape, strides)), reduced, itemsizes[FIRST], width, short)
 
     gathered = [size > 0 and not geometry.is_packed(slot, size) for slot, size in enumerate(itemsizes)]
     if op == "logsumexp":
@@ -134,6 +132,20 @@ def _block(target: Target, geometry: Geometry, itemsize: int) -> int:
     if geometry.tiling == "rows":
         return job.MOST_VECTORS_IN_A_RUN * target.vector_bytes // itemsize
     return 2 * COLUMN_BLOCK if geometry.length <= 2 * COLUMN_BLOCK else COLUMN_BLOCK
+
+
+def _blocks_per_part(geometry: Geometry, blocks: int) -> int:
+    if geometry.tiling == "rows":
+        return _ceil_div(blocks, job.MOST_PARTS)
+    # Fewer parts, since each has a summary for every row of a wide tile; in eights, for thin tiles' sake.
+    return 8 * _ceil_div(blocks, 8 * job.MOST_PARTS // 4)
+
+
+def _positions_per_vector(variant: Variant, geometry: Geometry) -> int:
+    for slot, storage in enumerate(variant.storages):
+        if storage and not is_packed([geometry.across, *geometry.along], slot, storage.itemsize):
+            return 1
+    return variant.target.vector_bytes * 8 // variant.compute_bits // geometry.across.size
 
 
 def _tile_rows(variant: Variant, positions: int, rows: int, total_bytes: int) -> int:

@@ -23,11 +23,11 @@ class Staged:
 
     @kernel
     def peaks(job: Job, tile: Tile, group: int) -> Vec:
-        return run_peak(job, _staged(job, tile, group), tile.length * job.width)
+        return run_peak(job, staged_group(job, tile, group), tile.length * job.width)
 
     @kernel
     def sums(job: Job, tile: Tile, group: int, scale: Any) -> tuple[Vec, Vec, Vec]:
-        line = _staged(job, tile, group)
+        line = staged_group(job, tile, group)
         return run_sum(job, line, tile.length * job.width, scale, line.first, _upcoming(job, tile, group))
 
 
@@ -43,9 +43,9 @@ class Columns(Staged):
             line = open_line(job, tile, 0, position, tile.rows)
             for group in range(whole):
                 _look_ahead(job, job.lanes, tile, position, group * job.width, job.op.sums_first, True, False)
-                _stage(job, _staged(job, tile, group), position, line, group * job.width, job.width)
+                stage(job, staged_group(job, tile, group), position * job.width, line, group * job.width, job.width)
             if rest:
-                _stage(job, _staged(job, tile, whole), position, line, whole * job.width, rest)
+                stage(job, staged_group(job, tile, whole), position * job.width, line, whole * job.width, rest)
 
     @kernel
     def finish(job: Job, tile: Tile) -> None:
@@ -74,15 +74,15 @@ class Transposed(Staged):
     @kernel
     def fetch(job: Job, tile: Tile) -> None:
         for group in range(group_count(job, tile)):
-            staged, first_row = _staged(job, tile, group), group * job.width
+            staged, first_row = staged_group(job, tile, group), group * job.width
             for position in range(0, tile.length, job.width):
                 count = min(job.width, tile.length - position)
                 for lane in range(min(job.width, tile.rows - first_row)):
                     line = open_line(job, tile, first_row + lane, position, count)
-                    _stage(job, staged, position + lane, line, 0, count)
+                    stage(job, staged, (position + lane) * job.width, line, 0, count)
         # Apart from the loop above, so that its stores have landed when they are read back.
         for group in range(group_count(job, tile)):
-            staged = _staged(job, tile, group)
+            staged = staged_group(job, tile, group)
             for position in range(0, tile.length, job.width):
                 transpose_square(job.lanes, staged.first, position * job.width)
                 if job.itemsizes[SECOND]:
@@ -93,10 +93,10 @@ class Transposed(Staged):
         if job.is_long:
             job.tiling.fetch(job, tile)
         for group in range(group_count(job, tile)):
-            staged, conclusion = _staged(job, tile, group), recall_conclusion(job, job.lanes, group * job.width)
+            staged, conclusion = staged_group(job, tile, group), recall_conclusion(job, job.lanes, group * job.width)
             run_finish(job, staged, tile.length * job.width, conclusion, staged.first, _upcoming(job, tile, group))
         for group in range(group_count(job, tile)):
-            staged, first_row = _staged(job, tile, group), group * job.width
+            staged, first_row = staged_group(job, tile, group), group * job.width
             for position in range(0, tile.length, job.width):
                 count = min(job.width, tile.length - position)
                 transpose_square(job.lanes, staged.out, position * job.width)
@@ -108,7 +108,7 @@ class Transposed(Staged):
 
 
 @kernel
-def _staged(job: Job, tile: Tile, group: int) -> Line:
+def staged_group(job: Job, tile: Tile, group: int) -> Line:
     # Whole squares for transposing, and an odd number of vectors so that groups start in different cache sets.
     vectors = ((tile.length + job.width - 1) & -job.width if job.tiling.is_along else tile.length) | 1
     address = job.scratch + STAGE_AT + group * vectors * job.width * job.compute.itemsize
@@ -117,17 +117,17 @@ def _staged(job: Job, tile: Tile, group: int) -> Line:
 
 
 @kernel
-def _stage(job: Job, staged: Line, vector: int, line: Line, index: int, count: int) -> None:
+def stage(job: Job, staged: Line, at: int, line: Line, index: int, count: int) -> None:
     first, second = read(job, job.lanes, line, index, count)
     if job.op.sums_first or job.tiling.is_along:
-        store(staged.first, vector * job.width, job.width, first)
+        store(staged.first, at, job.width, first)
     if job.itemsizes[SECOND]:
-        store(staged.second, vector * job.width, job.width, second)
+        store(staged.second, at, job.width, second)
 
 
 @kernel
 def _finish_rows(job: Job, lanes: Lanes, tile: Tile, line: Line, position: int, row: int, count: int) -> None:
-    kept = load(lanes, _staged(job, tile, row // job.width).first, position * job.width, lanes.width)
+    kept = load(lanes, staged_group(job, tile, row // job.width).first, position * job.width, lanes.width)
     finish_at(job, lanes, line, row, count, recall_conclusion(job, lanes, row), kept)
 
 
@@ -148,5 +148,5 @@ def _look_ahead(
 @kernel
 def _upcoming(job: Job, tile: Tile, group: int) -> Upcoming:
     if job.tiling.is_along:
-        return upcoming_at(job, tile, group * job.width, 63, 0)
-    return upcoming_at(job, tile, 0, job.group_bits, group * tile.length)
+        return upcoming_at(job, tile, group * job.width, 0)
+    return upcoming_at(job, tile, 0, group * tile.length)

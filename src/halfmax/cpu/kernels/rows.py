@@ -117,4 +117,4 @@ def _kept(job: Job, tile: Tile, row: int) -> Stream:
 
 @kernel
 def _upcoming(job: Job, tile: Tile, row: int) -> Upcoming:
-    return upcoming_at(job, tile, row, 63, 0)
+    return upcoming_at(job, tile, row, 0)

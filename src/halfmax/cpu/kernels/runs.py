@@ -20,13 +20,13 @@ from halfmax.cpu.vectors.types import Flags, Lanes, Stream, Vec
 class Upcoming(NamedTuple):
     """The memory to ask for while a run is worked on, one vector of it for each vector of the run.
 
-    It is stretches of 2**`shift` vectors, a stride of the reduced axis apart, of which `skip` vectors are passed over.
+    If vectors lie along rows, it is one stretch. If not, it is stretches of 2**`group_bits` vectors, one for each
+    position. The first `skip` vectors are passed over.
     """
 
     first: int
     second: int
     out: int
-    shift: int
     skip: int
 
 
@@ -57,7 +57,7 @@ def run_peak(job: Job, line: Line, length: int) -> Vec:
         index += job.bundle.width
     peak = max_of_vectors(peaks)
     while index < length:
-        peak = maximum(read(job, job.lanes, line, index, min(job.width, length - index))[0], peak)
+        peak = maximum(read(job, job.lanes, line, index, _count(job, line, index, length))[0], peak)
         index += job.width
     return peak
 
@@ -75,8 +75,9 @@ def run_sum(job: Job, line: Line, length: int, scale: Any, kept: Stream, upcomin
         index += job.bundle.width
     ties = sum_of_vectors(bundled_ties)
     while index < length:
-        _prefetch(job, job.lanes, upcoming, index, not job.is_long)
-        term, is_peak = _term(job, job.lanes, line, index, min(job.width, length - index), scale, kept)
+        if job.tiling.is_along:
+            _prefetch(job, job.lanes, upcoming, index, not job.is_long)
+        term, is_peak = _term(job, job.lanes, line, index, _count(job, line, index, length), scale, kept)
         high, low = _accumulate(job, high, low, term)
         ties = count_up(ties, is_peak)
         index += job.width
@@ -92,7 +93,7 @@ def run_finish(job: Job, line: Line, length: int, row: Any, kept: Stream, upcomi
         finish_at(job, job.bundle, line, index, job.bundle.width, row, load(job.bundle, kept, index, job.bundle.width))
         index += job.bundle.width
     while index < length:
-        count = min(job.width, length - index)
+        count = _count(job, line, index, length)
         finish_at(job, job.lanes, line, index, count, row, load(job.lanes, kept, index, job.width))
         index += job.width
 
@@ -113,6 +114,11 @@ def finish_at(job: Job, lanes: Lanes, line: Line, index: int, count: int, row: A
 
 
 @kernel
+def _count(job: Job, line: Line, index: int, length: int) -> int:
+    return min(job.width, length - index) if line.is_final else job.width  # Staged vectors are all whole.
+
+
+@kernel
 def _accumulate(job: Job, high: Vec, low: Vec, term: Vec) -> tuple[Vec, Vec]:
     return add_to_wide(high, low, term) if job.is_precise else (high + term, low)
 
@@ -120,8 +126,8 @@ def _accumulate(job: Job, high: Vec, low: Vec, term: Vec) -> tuple[Vec, Vec]:
 @kernel
 def _prefetch(job: Job, lanes: Lanes, upcoming: Upcoming, index: int, for_writing: bool) -> None:
     vector = upcoming.skip + index // job.width
-    stretch = vector >> upcoming.shift
-    column = (vector - (stretch << upcoming.shift)) * job.width
+    stretch = 0 if job.tiling.is_along else vector >> job.group_bits
+    column = (vector - (stretch << job.group_bits)) * job.width
     prefetch(lanes, stream(job.first, upcoming.first + stretch * stride(job, ALONG, FIRST)), column)
     prefetch(lanes, stream(job.second, upcoming.second + stretch * stride(job, ALONG, SECOND)), column)
     if for_writing and not job.reduces:
@@ -129,9 +135,9 @@ def _prefetch(job: Job, lanes: Lanes, upcoming: Upcoming, index: int, for_writin
 
 
 @kernel
-def upcoming_at(job: Job, tile: Tile, row: int, shift: int, skip: int) -> Upcoming:
+def upcoming_at(job: Job, tile: Tile, row: int, skip: int) -> Upcoming:
     """The same row of the next tile; but this tile's own result, if that is about to be written."""
     next_row, position = (row, tile.length) if job.is_long else (row + tile.rows, 0)
     first = address_of(job, tile, FIRST, next_row, position)
     second = address_of(job, tile, SECOND, next_row, position)
-    return Upcoming(first, second, address_of(job, tile, OUT, row, position), shift, skip)
+    return Upcoming(first, second, address_of(job, tile, OUT, row, position), skip)

@@ -6,7 +6,7 @@ from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import CONCLUDE, FINISH, SUMMARIZE
 from halfmax.cpu.kernels.elementary import Frame, change_of_frame, frame_at
 from halfmax.cpu.kernels.operands import Tile, group_count, unit_tile
-from halfmax.cpu.kernels.tables import Conclusion, note_conclusion, note_summary, recall_summary
+from halfmax.cpu.kernels.tables import Conclusion, add_to_part, note_conclusion, note_summary, recall_summary
 from halfmax.cpu.vectors.jobs import Job, as_job
 
 
@@ -56,17 +56,20 @@ def nothing(job: Job, tile: Tile) -> None:
 
 
 @kernel
+def summarize_block(job: Job, unit: Tile, part: int, start: int, end: int) -> int:
+    """Add one block to the part's summary, and return its length."""
+    tile = Tile(unit.origins, unit.rows, start, min(job.block, end - start))
+    job.tiling.fetch(job, tile)
+    for group in range(group_count(job, tile)):
+        add_to_part(job, unit, part, group, start, job.op.summarize(job, tile, group))
+    return job.block
+
+
+@kernel
 def _summarize_part(job: Job, unit: Tile, part: int) -> None:
-    start = part * job.part_length
-    while start < min((part + 1) * job.part_length, job.length):
-        tile = _block_at(job, unit, start)
-        job.tiling.fetch(job, tile)
-        for group in range(group_count(job, tile)):
-            summary = job.op.summarize(job, tile, group)
-            if start > part * job.part_length:
-                summary = job.op.merge(job, recall_summary(job, unit, part, group), summary)
-            note_summary(job, unit, part, group, summary)
-        start += job.block
+    start, end = part * job.part_length, min((part + 1) * job.part_length, job.length)
+    while start < end:
+        start += job.summarize_blocks(job, unit, part, start, end)
 
 
 @kernel
@@ -89,12 +92,7 @@ def _finish_part(job: Job, unit: Tile, part: int) -> None:
             own_frame = frame_at(job, recall_summary(job, unit, part, group).level)
             value *= change_of_frame(job, own_frame, Frame(level, shift))
         note_conclusion(job, unit, group, Conclusion(value, level, shift))
-    start = part * job.part_length
-    while start < min((part + 1) * job.part_length, job.length):
-        job.finish(job, _block_at(job, unit, start))
+    start, end = part * job.part_length, min((part + 1) * job.part_length, job.length)
+    while start < end:
+        job.finish(job, Tile(unit.origins, unit.rows, start, min(job.block, end - start)))
         start += job.block
-
-
-@kernel
-def _block_at(job: Job, unit: Tile, start: int) -> Tile:
-    return Tile(unit.origins, unit.rows, start, min(job.block, job.length - start))

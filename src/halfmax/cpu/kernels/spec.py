@@ -11,12 +11,13 @@ from halfmax.cpu.kernels.operands import store_per_row
 from halfmax.cpu.kernels.ops import OPS
 from halfmax.cpu.kernels.rows import Rows
 from halfmax.cpu.kernels.tables import note_conclusion
+from halfmax.cpu.kernels.thin import Thin
 from halfmax.cpu.targets import Target
 from halfmax.cpu.vectors.arithmetic import fma
 from halfmax.cpu.vectors.types import Lanes
 from halfmax.formats import FLOAT32, FLOAT64
 
-TILINGS: dict[str, Any] = {"rows": Rows, "columns": Columns, "transposed": Transposed}
+TILINGS: dict[str, Any] = {"rows": Rows, "columns": Columns, "transposed": Transposed, "thin": Thin}
 
 
 class Spec:
@@ -25,6 +26,7 @@ class Spec:
         self.is_long, self.keeps_terms = variant.is_long, variant.keeps_terms
         self.scales, self.blends = variant.scales, variant.blends
         self.schedule = schedules.long_rows if variant.is_long else schedules.short_rows
+        self.summarize_blocks = getattr(self.tiling, "summarize_blocks", schedules.summarize_block)
         self.reduces = not hasattr(self.op, "finish")
         self.take_conclusion = store_per_row if self.reduces else note_conclusion
         self.finish = schedules.nothing if self.reduces else self.tiling.finish

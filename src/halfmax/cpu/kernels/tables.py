@@ -38,14 +38,33 @@ def recall_summary(job: Job, unit: Tile, part: int, group: int) -> Summary:
 
 
 @kernel
+def add_to_part(job: Job, unit: Tile, part: int, group: int, start: int, summary: Summary) -> None:
+    """Merge the summary of the block at `start` into that of its part."""
+    if start > part * job.part_length:
+        summary = job.op.merge(job, recall_summary(job, unit, part, group), summary)
+    note_summary(job, unit, part, group, summary)
+
+
+@kernel
 def note_conclusion(job: Job, tile: Tile, group: int, conclusion: Conclusion) -> None:
-    _note(job, stream(job.compute, job.scratch + CONCLUSIONS_AT), group * job.width, _PITCH, conclusion)
+    note_for_rows(job, group * job.width, conclusion)
 
 
 @kernel
 def recall_conclusion(job: Job, lanes: Lanes, row: int) -> Conclusion:
-    value, level, shift = _recall(lanes, stream(job.compute, job.scratch + CONCLUSIONS_AT), row, _PITCH)
+    value, level, shift = recall_for_rows(job, lanes, row)
     return Conclusion(value, level, shift)
+
+
+@kernel
+def note_for_rows(job: Job, row: int, vectors: tuple[Vec, Vec, Vec]) -> None:
+    """Keep three numbers a row, from `row` on, in a table of this thread's that can be read from any row."""
+    _note(job, stream(job.compute, job.scratch + CONCLUSIONS_AT), row, _PITCH, vectors)
+
+
+@kernel
+def recall_for_rows(job: Job, lanes: Lanes, row: int) -> tuple[Vec, Vec, Vec]:
+    return _recall(lanes, stream(job.compute, job.scratch + CONCLUSIONS_AT), row, _PITCH)
 
 
 _PITCH = MOST_TILE_ROWS + 64  # Not a power of two, which would put a row's three numbers in one cache set.

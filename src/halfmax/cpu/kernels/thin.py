@@ -1,0 +1,46 @@
+"""The tiling for long inner axes with too few rows to fill half a vector.
+
+Several blocks of the same rows are staged side by side and summarised at once. They are then merged one by
+one, so the result has the same bits as if the rows had been part of a wider array.
+"""
+
+from halfmax.cpu.compiler.functions import kernel
+from halfmax.cpu.kernels.columns import Staged, stage, staged_group
+from halfmax.cpu.kernels.operands import Tile, close_line, open_line
+from halfmax.cpu.kernels.runs import finish_at
+from halfmax.cpu.kernels.tables import Summary, add_to_part, note_for_rows, recall_conclusion, recall_for_rows
+from halfmax.cpu.vectors.jobs import Job
+
+
+class Thin(Staged):
+    is_along = False
+
+    @kernel
+    def summarize_blocks(job: Job, unit: Tile, part: int, start: int, end: int) -> int:
+        """Add as many blocks to the part's summary as fit side by side, and return their length."""
+        # A last, short block goes alone: padding it would change the order of its sum.
+        blocks = max(1, min(job.width // unit.rows, (end - start) // job.block))
+        tile = Tile(unit.origins, unit.rows, start, min(job.block, end - start))
+        staged = staged_group(job, tile, 0)
+        for position in range(tile.length):
+            for block in range(blocks):  # Each store's padding is overwritten by the next.
+                line = open_line(job, tile, 0, block * job.block + position, tile.rows)
+                stage(job, staged, position * job.width + block * tile.rows, line, 0, tile.rows)
+        note_for_rows(job, 0, job.op.summarize(job, tile, 0))
+        for block in range(blocks):
+            level, high, low = recall_for_rows(job, job.lanes, block * tile.rows)
+            add_to_part(job, unit, part, 0, start + block * job.block, Summary(level, high, low))
+        return blocks * job.block
+
+    @kernel
+    def finish(job: Job, tile: Tile) -> None:
+        positions = job.positions_per_vector
+        conclusions = recall_conclusion(job, job.lanes, 0)
+        for copy in range(1, positions):
+            note_for_rows(job, copy * tile.rows, conclusions)
+        conclusions, position = recall_conclusion(job, job.lanes, 0), 0
+        while position < tile.length:
+            count = min(positions, tile.length - position) * tile.rows
+            finish_at(job, job.lanes, open_line(job, tile, 0, position, count), 0, count, conclusions, conclusions[0])
+            close_line(job, tile, 0, position, count)
+            position += positions
