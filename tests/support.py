@@ -38,7 +38,7 @@ def inputs_for(op, x, axis=-1, seed=1):
     if op in FORWARD:
         return (x,)
     y = hm.reference.OPS[op.removesuffix("_backward")](x, axis, compute="float64", dtype=x.dtype)
-    return y, logits(x.shape, x.dtype, 1.0, 0.3, seed)
+    return y.copy(order="C"), logits(x.shape, x.dtype, 1.0, 0.3, seed)
 
 
 def assert_within_bound(op, *inputs, **options):

@@ -11,7 +11,7 @@ from halfmax.formats import FLOAT16, FLOAT32
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp", "softmax_backward", "log_softmax_backward"])
 def test_every_peer_computes_the_same_thing(op):
     workload = workloads.Workload("small", (3, 4, 10, 50), (1, 2))
-    cell = cells.measure(op, FLOAT32, workload, workload.make_logits(0), list(peers.PEERS), 0)
+    cell = cells.measure(op, FLOAT32, workload, workload.make_logits(0), cells.Setting(peers=list(peers.PEERS)))
     assert cell.within_bound and cell.ulps <= 6
     assert {"torch", "scipy"} <= cell.peers.keys()
     assert all(score.ulps < 1e5 for score in cell.peers.values())
@@ -19,9 +19,18 @@ def test_every_peer_computes_the_same_thing(op):
     assert cell.ratio == cell.peers[cell.best_peer].seconds / ours
 
 
+@pytest.mark.parametrize("interface", ["torch", "jax"])
+@pytest.mark.parametrize("op", ["softmax", *cells.BOTH_WAYS])
+def test_a_framework_races_its_own_functions(interface, op):
+    workload = workloads.Workload("small", (19, 301), (1,))
+    cell = cells.measure(op, FLOAT32, workload, workload.make_logits(0), cells.Setting(interface, after_matmul=True))
+    assert cell.within_bound and cell.ulps <= 6
+    assert cell.peers.keys() <= {interface} and all(score.ulps < 1e3 for score in cell.peers.values())
+
+
 def test_the_judge_sees_a_wrong_result():
     x = logits((300, 2048), "float16")
-    judge = cells.Judge(peers.Task("softmax", [x], 1, 1), FLOAT16)
+    judge = cells.Judge(peers.Task("softmax", [x], 1, 1), FLOAT16, x)
     assert not judge.is_within_bound(np.zeros_like(x))
     assert judge.ulps(np.zeros_like(x)) > 1000
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from halfmax.arguments import Axis
 from halfmax.cpu.pool import POOL
-from halfmax.frontends.numpy import apply as _apply
+from halfmax.frontends import frontend_for
 
 
 def softmax(
@@ -38,7 +38,7 @@ def softmax(
         gives NaN.
     """
     axis = axis if dim is ... else _alias("dim", dim, "axis", axis, -1)
-    return _apply("softmax", (x,), axis, where, dtype, out, temperature, alpha, beta, True)
+    return frontend_for(x)("softmax", (x,), axis, where, dtype, out, temperature, alpha, beta, True)
 
 
 def log_softmax(
@@ -58,7 +58,7 @@ def log_softmax(
     The winning class keeps its tiny log-probability: for float32 [25, 0, 0] it is -2.7775888e-11, not 0.
     """
     axis = axis if dim is ... else _alias("dim", dim, "axis", axis, -1)
-    return _apply("log_softmax", (x,), axis, where, dtype, out, temperature, alpha, beta, True)
+    return frontend_for(x)("log_softmax", (x,), axis, where, dtype, out, temperature, alpha, beta, True)
 
 
 def logsumexp(
@@ -68,6 +68,8 @@ def logsumexp(
     where: Any = None,
     keepdims: bool = False,
     dtype: Any = None,
+    b: Any = None,
+    return_sign: bool = False,
     dim: Axis | EllipsisType = ...,
     keepdim: bool | EllipsisType = ...,
 ) -> Any:
@@ -75,10 +77,18 @@ def logsumexp(
 
     `keepdims` (or `keepdim`) leaves the reduced axes in the result, with length 1. The other arguments are
     those of `softmax`. A row that is empty, wholly left out or all -inf gives -inf.
+
+    With weights `b`, which broadcast with `x`, the sum is of `b * exp(x)`. A zero weight hides any `x`, and a
+    negative sum gives NaN. With `return_sign`, the result is the pair (log(abs(sum)), sign(sum)).
     """
     axis = axis if dim is ... else _alias("dim", dim, "axis", axis, None)
     keepdims = keepdims if keepdim is ... else _alias("keepdim", keepdim, "keepdims", keepdims, False)
-    return _apply("logsumexp", (x,), axis, where, dtype, None, 1.0, 1.0, 0.0, bool(keepdims))
+    apply, options = frontend_for(x), (axis, where, dtype, None, 1.0, 1.0, 0.0, bool(keepdims))
+    if b is None:
+        value = apply("logsumexp", (x,), *options)
+    else:
+        value = apply("weighted_log_magnitude" if return_sign else "weighted_logsumexp", (x, b), *options)
+    return (value, apply("weighted_sign", (x, 1.0 if b is None else b), *options)) if return_sign else value
 
 
 def softmax_backward(
@@ -99,7 +109,7 @@ def softmax_backward(
     `dy` differ in format, the result has the narrowest that holds both.
     """
     axis = axis if dim is ... else _alias("dim", dim, "axis", axis, -1)
-    return _apply("softmax_backward", (y, dy), axis, where, dtype, out, 1.0, alpha, beta, True)
+    return frontend_for(y)("softmax_backward", (y, dy), axis, where, dtype, out, 1.0, alpha, beta, True)
 
 
 def log_softmax_backward(
@@ -116,7 +126,7 @@ def log_softmax_backward(
 ) -> Any:
     """dy - exp(y) * sum(dy): like `softmax_backward`, given `y = log_softmax(x)`."""
     axis = axis if dim is ... else _alias("dim", dim, "axis", axis, -1)
-    return _apply("log_softmax_backward", (y, dy), axis, where, dtype, out, 1.0, alpha, beta, True)
+    return frontend_for(y)("log_softmax_backward", (y, dy), axis, where, dtype, out, 1.0, alpha, beta, True)
 
 
 def set_num_threads(n: int) -> None:

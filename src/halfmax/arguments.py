@@ -52,7 +52,7 @@ def real_array(values: Any, argument: str) -> Array:
     if format_of(array.dtype):
         return array
     if array.dtype.kind not in "biu":
-        raise TypeError(f"{argument} holds {array.dtype} data; accepted: real floats, integers or booleans")
+        raise not_real(argument, array.dtype)
     return array.astype(np.float64)
 
 
@@ -60,14 +60,42 @@ def mask_array(where: Any, shape: Shape) -> Array:
     """`where` as a boolean NumPy array, checked to broadcast to `shape`."""
     mask = _plain_array(where, "where")
     if mask.dtype.kind != "b":
-        raise TypeError(f"where holds {mask.dtype} data; accepted: booleans, with False to leave an element out")
+        raise not_boolean(mask.dtype)
     check_broadcasts(mask.shape, shape)
     return mask
 
 
+def not_real(argument: str, dtype: Any) -> TypeError:
+    return TypeError(f"{argument} holds {dtype} data; accepted: real floats, integers or booleans")
+
+
+def not_boolean(dtype: Any) -> TypeError:
+    return TypeError(f"where holds {dtype} data; accepted: booleans, with False to leave an element out")
+
+
+def weighted_shape(shape: Shape, weights: Shape) -> Shape:
+    """The shape to which the input and `b` both broadcast."""
+    rank = max(len(shape), len(weights))
+    pairs = list(zip((1,) * (rank - len(shape)) + shape, (1,) * (rank - len(weights)) + weights, strict=True))
+    if any([size != other and size != 1 and other != 1 for size, other in pairs]):
+        raise ValueError(f"b has shape {weights}; it must broadcast with the input's shape, {shape}")
+    return tuple([other if size == 1 else size for size, other in pairs])
+
+
+def check_out(shape: Shape, dtype: str, input_shape: Shape, asked_dtype: str | None) -> None:
+    check_same_shape("out", shape, input_shape)
+    if asked_dtype is not None and asked_dtype != dtype:
+        raise ValueError(f"dtype is {asked_dtype}, but out is {dtype}; they must agree")
+
+
+def check_scalars(temperature: float, alpha: float, beta: float, has_out: bool) -> None:
+    check_temperature(temperature)
+    check_blend(alpha, beta, has_out)
+
+
 def check_broadcasts(mask_shape: Shape, shape: Shape) -> None:
     pairs = zip(reversed(mask_shape), reversed(shape), strict=False)
-    if len(mask_shape) > len(shape) or any(size not in (1, full) for size, full in pairs):
+    if len(mask_shape) > len(shape) or any([size != full and size != 1 for size, full in pairs]):
         raise ValueError(f"where has shape {mask_shape}; it must broadcast to the input's shape, {shape}")
 
 
@@ -95,7 +123,7 @@ def check_temperature(temperature: float) -> None:
 
 def check_blend(alpha: float, beta: float, has_destination: bool, destination: str = "out") -> None:
     for argument, value in (("alpha", alpha), ("beta", beta)):
-        if not math.isfinite(value):
+        if not -math.inf < value < math.inf:
             raise ValueError(f"{argument} is {value!r}; it must be finite")
     if beta != 0 and not has_destination:
         raise ValueError(f"beta is {beta!r}, but there is nothing to blend with; pass {destination}= or beta=0")

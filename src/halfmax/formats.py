@@ -72,6 +72,11 @@ def require_format(spec: Any, argument: str, accepted: tuple[Format, ...] | None
     return found
 
 
+def common_name(first: str, second: str) -> str:
+    """The narrowest of the kernels' formats that holds both of these."""
+    return first if first == second else "float64" if "float64" in (first, second) else "float32"
+
+
 @cache
 def _describe(scalar_type: type[np.generic]) -> Format:
     dtype = np.dtype(scalar_type)

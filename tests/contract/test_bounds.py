@@ -22,6 +22,7 @@ def test_every_op_format_and_loop_keeps_the_bound(op, dtype, loop):
 @pytest.mark.parametrize(
     ("op", "dtype"), list(zip(OPS, ["float16", "float32", "bfloat16", "float32", "float16"], strict=True))
 )
+@pytest.mark.libraries("numpy")
 def test_every_width_up_to_4100(op, dtype):
     pool = logits((3, 4100), dtype)
     for width in range(1, 4101):
@@ -29,6 +30,7 @@ def test_every_width_up_to_4100(op, dtype):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.libraries("numpy")
 def test_every_short_length_on_an_inner_axis(op):
     for length in range(1, 330):
         assert_within_bound(op, *inputs_for(op, logits((length, 2 + length % 70), "float32"), 0), axis=0)
@@ -48,6 +50,7 @@ def test_a_peak_above_a_plateau(op, dtype, length, axis):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("op", FORWARD)
 @pytest.mark.parametrize(("shape", "axis"), [((1, 1_100_000), 1), ((40_000, 3), 0)])
+@pytest.mark.libraries("numpy")
 def test_a_ramp_that_raises_the_maximum_in_every_block(op, dtype, shape, axis):
     for start, rise in [(0, 1), (4321, 2), (150, 200)]:
         ramp = start + np.linspace(0, rise, np.prod(shape)).reshape(shape)

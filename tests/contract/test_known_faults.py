@@ -59,5 +59,6 @@ def test_empty_arrays(op, shape):
         assert_array_equal(got, expected, strict=True)
 
 
+@pytest.mark.libraries("numpy")
 def test_integers_do_not_wrap():
     assert_allclose(hm.softmax(np.int8([-128, 127])), [np.exp(-255.0), 1], rtol=1e-15)

@@ -9,6 +9,9 @@ from support import LOOPS, OPS, assert_same_bits, assert_within_bound, inputs_fo
 
 import halfmax as hm
 
+# JAX arrays have one layout, and are never written.
+pytestmark = pytest.mark.libraries("numpy", "torch")
+
 
 @st.composite
 def views(draw, shape):
@@ -24,6 +27,7 @@ def views(draw, shape):
 @pytest.mark.parametrize("op", ["softmax", "logsumexp"])
 @settings(max_examples=300)
 @given(data=st.data(), shape=st.lists(st.sampled_from([1, 2, 5, 19, 40]), min_size=1, max_size=4))
+@pytest.mark.libraries("numpy")
 def test_any_strides_and_axes(op, data, shape):
     axes = tuple(data.draw(st.sets(st.integers(0, len(shape) - 1))))
     if np.prod(shape) > 40_000:
@@ -40,6 +44,12 @@ def test_a_gradient_in_another_layout(axis):
         assert_within_bound("softmax_backward", y, np.broadcast_to(broadcast, y.shape), axis=axis)
 
 
+def test_out_may_be_the_input_shifted_or_transposed():
+    base = logits((300, 300), "float32")
+    assert_within_bound("softmax", base[:-1], out=base[1:])
+    assert_within_bound("softmax", base, out=base.T)
+
+
 def test_a_broadcast_input():
     for axis in (0, 1):
         got = assert_within_bound("softmax", np.broadcast_to(logits(70, "float32"), (9, 70)), axis=axis)
@@ -54,6 +64,7 @@ def test_results_keep_the_memory_order(order):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.libraries("numpy")
 def test_byte_swapped_unaligned_and_read_only(dtype):
     x = logits((5, 301), dtype)
     swapped = np.dtype(dtype).newbyteorder()
@@ -64,6 +75,7 @@ def test_byte_swapped_unaligned_and_read_only(dtype):
     assert_same_bits(hm.softmax(x, out=np.empty(x.shape, swapped)).astype(dtype), hm.softmax(x))
 
 
+@pytest.mark.libraries("numpy")
 def test_memory_mapped_files(tmp_path):
     x = logits((5, 301), "float16")
     np.save(tmp_path / "x.npy", x)
@@ -97,11 +109,13 @@ def test_out_may_be_any_input_and_others_stay_unwritten(op, loop):
         lambda base: (np.broadcast_to(base[0], base.shape), base),
     ],
 )
+@pytest.mark.libraries("numpy")
 def test_out_may_partly_overlap_the_input(overlapping):
     x, out = overlapping(logits((200, 400), "float16").view("float32"))
     assert_within_bound("softmax", x, out=out)
 
 
+@pytest.mark.libraries("numpy")
 def test_out_may_overlap_the_mask():
     out = np.ones((40, 64), "float16")
     where = out.view(bool)[::-1, :64]
@@ -121,6 +135,7 @@ def test_out_may_overlap_the_mask():
         lambda x, out: hm.logsumexp(x[:, :-1]),
     ],
 )
+@pytest.mark.libraries("numpy")
 def test_nothing_is_copied(call):
     x, out = np.zeros((2, 8, 200, 1000), "float16")
     call(x, out)

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import halfmax as hm
@@ -10,6 +11,7 @@ import halfmax as hm
 FUNCTIONS = {"Softmax": hm.softmax, "LogSoftmax": hm.log_softmax}
 
 
+@pytest.mark.libraries("numpy")
 def test_softmax_and_log_softmax_nodes():
     with warnings.catch_warnings(action="ignore"):
         cases = [case for case in collect_testcases(None) if case.model and len(case.model.graph.node) == 1]

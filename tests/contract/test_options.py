@@ -59,6 +59,7 @@ def test_extreme_temperatures(op, dtype):
 
 @pytest.mark.parametrize("source", FORMATS)
 @pytest.mark.parametrize("result", FORMATS)
+@pytest.mark.libraries("numpy", "torch")
 def test_any_pair_of_formats(source, result):
     x = logits((7, 301), source, 10)
     assert assert_within_bound("softmax", x, dtype=result).dtype == result
@@ -77,6 +78,7 @@ def test_gradient_inputs_of_different_formats():
 @pytest.mark.parametrize(
     ("op", "dtype", "loop"), list(zip([*FULL_OPS, "softmax"], [*FORMATS, "float32"], LOOPS, strict=True))
 )
+@pytest.mark.libraries("numpy", "torch")
 def test_blending(op, dtype, loop):
     shape, axis = LOOPS[loop]
     inputs = inputs_for(op, logits(shape, dtype), axis)
@@ -86,11 +88,13 @@ def test_blending(op, dtype, loop):
     assert_within_bound(op, *inputs, axis=axis, out=np.full(shape, np.nan, dtype), alpha=0.3)
 
 
+@pytest.mark.libraries("numpy", "torch")
 def test_blending_with_a_mask_and_into_the_input():
     x, where = logits((5, 301), "float16"), np.arange(301) % 3 > 0
     assert_within_bound("softmax", x, where=where, out=x, beta=0.5)
 
 
+@pytest.mark.libraries("numpy", "torch")
 def test_masks_and_blends_on_a_thin_inner_axis():
     x = logits((2, 700, 3), "float16")
     for where in (x > -1, x[..., :1] > -1):
@@ -102,10 +106,12 @@ def test_an_alpha_beyond_float32():
 
 
 @pytest.mark.parametrize("x", [[1, 2, 3], (1.0, 2.0, 3.0), np.uint8([1, 2, 3]), range(1, 4)])
+@pytest.mark.libraries("numpy")
 def test_lists_and_integers_are_float64(x):
     assert_allclose(hm.softmax(x), np.exp([1.0, 2, 3]) / np.exp([1.0, 2, 3]).sum(), rtol=1e-15, strict=True)
 
 
+@pytest.mark.libraries("numpy")
 def test_booleans_are_float64():
     assert_allclose(hm.logsumexp([True, False]), np.log(np.e + 1), rtol=1e-15, strict=True)
 

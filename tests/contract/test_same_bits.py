@@ -11,6 +11,7 @@ import halfmax as hm
     ("shape", "axis"),
     [((1, 130_001), 1), ((3, 600_001), 1), ((700, 301), 1), ((30_001, 9), 1), ((9001, 50), 0), ((21, 9001), 0)],
 )
+@pytest.mark.libraries("numpy", "torch")
 def test_the_thread_count_changes_nothing(op, dtype, shape, axis, threads):
     inputs = inputs_for(op, logits(shape, dtype, 10, 215), axis)
     threads(1)
@@ -38,6 +39,7 @@ def test_the_number_of_columns_changes_nothing(op):
 
 
 @pytest.mark.parametrize("length", [7, 100, 700])
+@pytest.mark.libraries("numpy", "torch")
 def test_all_layouts_of_a_strided_axis_agree(length):
     x = logits((length, 37), "float32", 10)
     expected = hm.softmax(x, 0)

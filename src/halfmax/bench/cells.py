@@ -1,24 +1,28 @@
 """Measuring one cell, which is one op on one workload in one format, and summing up many."""
 
-import math
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import halfmax
-from halfmax import reference
-from halfmax.bench.peers import PEERS, Task
+from halfmax.bench.judge import Judge
+from halfmax.bench.peers import PEERS, Task, on_tensors, under_jit
 from halfmax.bench.timing import median_times
 from halfmax.bench.workloads import CALL_COST, Workload, inputs_for
-from halfmax.formats import FLOAT64, Array, Format
-from halfmax.reference.bounds import ALLOWANCES, cancellation_scale
+from halfmax.formats import Array, Format
 from halfmax.verify.arrays import as_numpy
 
-JUDGED_ELEMENTS = 200_000
+BOTH_WAYS = ("softmax+backward", "log_softmax+backward")
+INTERFACES: dict[str, Callable[[Task, Any], Callable[[], Any]]] = {
+    "numpy": lambda task, function: partial(function, *task.inputs, task.axis),
+    "torch": on_tensors,
+    "jax": under_jit,
+}
 FORMAT_CLASSES = {"16-bit": ("float16", "bfloat16"), "float32": ("float32",), "float64": ("float64",)}
 
 
@@ -31,6 +35,7 @@ class Score:
 @dataclass(frozen=True)
 class Cell:
     op: str
+    interface: str
     format: str
     workload: str
     shape: tuple[int, ...]
@@ -59,27 +64,39 @@ class Summary:
     worst_cell: str
 
 
-@np.errstate(all="ignore")
-def measure(op: str, stored: Format, workload: Workload, logits: Array, peers: Sequence[str], seed: int) -> Cell:
-    axis = workload.axes[0]
-    task = Task(op, inputs_for(op, logits, axis, stored, seed), axis, halfmax.get_num_threads())
-    ours = partial(getattr(halfmax, op), *task.inputs, axis)
-    result = np.asarray(ours())
-    judge = Judge(task, stored)
-    own_ulps, within_bound = judge.ulps(result), judge.is_within_bound(result)
-    rivals = {name: call for name in peers if (call := PEERS[name].prepare(task))}
-    rival_ulps = {name: judge.ulps(as_numpy(call(), name)) for name, call in rivals.items()}
+class Setting(NamedTuple):
+    interface: str = "numpy"
+    """"numpy" races all of `peers`; "torch" and "jax" race that library's own functions."""
+    peers: Sequence[str] = ()
+    after_matmul: bool = False
+    seed: int = 0
 
-    moved = result.nbytes + sum(each.nbytes for each in task.inputs)
+
+@np.errstate(all="ignore")
+def measure(name: str, stored: Format, workload: Workload, logits: Array, setting: Setting) -> Cell:
+    op, axis, with_gradient = name.removesuffix("+backward"), workload.axes[0], name in BOTH_WAYS
+    inputs = inputs_for(op, logits, axis, stored, setting.seed, with_gradient)
+    task = Task(op, inputs, axis, halfmax.get_num_threads(), with_gradient)
+    function = getattr(halfmax, op)
+    ours = INTERFACES[setting.interface](task, function)
+    result = as_numpy(ours(), name)
+    judge = Judge(task, stored, function(inputs[0], axis) if with_gradient else result)
+    own_ulps, within_bound = judge.ulps(result), judge.is_within_bound(result)
+    peers = setting.peers if setting.interface == "numpy" else [setting.interface]
+    rivals = {peer: call for peer in peers if (call := PEERS[peer].prepare(task))}
+    rival_ulps = {peer: judge.ulps(as_numpy(call(), peer)) for peer, call in rivals.items()}
+
+    moved = (1 + 2 * with_gradient) * result.nbytes + sum(each.nbytes for each in task.inputs)
     calls: dict[str, Callable[[], Any]] = {"new": ours, "copy": partial(np.copyto, *np.ones((2, moved // 2), "u1"))}
-    if op != "logsumexp":
-        calls["out"] = partial(ours, out=result)
-    times = median_times(calls | rivals, rivals)
+    if op != "logsumexp" and setting.interface == "numpy":
+        calls["out"] = partial(function, *inputs, axis, out=result)
+    times = median_times(calls | rivals, rivals, _matmul(task.threads) if setting.after_matmul else None)
     times.setdefault("out", times["new"])
     ratios = {name: times[name] / times["out" if PEERS[name].reuses_output else "new"] for name in rivals}
     best = min(ratios, key=ratios.__getitem__, default=None)
     return Cell(
-        op=op,
+        op=name,
+        interface=setting.interface,
         format=stored.name,
         workload=workload.name,
         shape=workload.shape,
@@ -97,42 +114,27 @@ def measure(op: str, stored: Format, workload: Workload, logits: Array, peers: S
     )
 
 
+def _matmul(threads: int) -> Callable[[], Any]:
+    """Large enough that PyTorch uses its threads, which then spin as they do inside a model."""
+    import torch
+
+    torch.set_num_threads(threads)
+    square = torch.ones(192, 192)
+    return lambda: square @ square
+
+
 def summarize(cells: Sequence[Cell]) -> list[Summary]:
     summaries = []
-    for name, formats in FORMAT_CLASSES.items():
+    for both_ways, (name, formats) in itertools.product((False, True), FORMAT_CLASSES.items()):
         rated = [
             (cell.ratio, f"{cell.op} {cell.format} {cell.workload} {cell.data}")
             for cell in cells
-            if cell.ratio and cell.format in formats and cell.workload != CALL_COST.name
+            if cell.ratio
+            and cell.format in formats
+            and cell.workload != CALL_COST.name
+            and (cell.op in BOTH_WAYS) == both_ways
         ]
         if rated:
             mean = statistics.geometric_mean(ratio for ratio, _ in rated)
-            summaries.append(Summary(name, len(rated), mean, *min(rated)))
+            summaries.append(Summary(name + both_ways * " forward plus backward", len(rated), mean, *min(rated)))
     return summaries
-
-
-class Judge:
-    """Exact values for evenly spaced rows of a task: the reference is too slow for all of them."""
-
-    def __init__(self, task: Task, stored: Format) -> None:
-        self.task, self.stored = task, stored
-        rows = np.moveaxis(task.inputs[0], task.axis, -1)
-        count = math.prod(rows.shape[:-1])
-        chosen = np.linspace(0, count - 1, min(count, max(1, JUDGED_ELEMENTS // rows.shape[-1]))).astype(int)
-        self.chosen = np.unravel_index(chosen, (1, *rows.shape[:-1]))
-        self.inputs = [self._sample(each) for each in task.inputs]
-        self.options: dict[str, Any] = {"axis": -1, "compute": None if stored is FLOAT64 else FLOAT64}
-        self.exact = reference.OPS[task.op](*self.inputs, **self.options)
-        # Where terms cancel, an ULP is taken at their size. None is finer than what may be flushed.
-        scale = cancellation_scale(task.op, *self.inputs, **self.options)
-        self.unit = np.maximum(stored.ulp(np.fmax(np.abs(self.exact), scale)), ALLOWANCES[stored].floor)
-
-    def ulps(self, result: Array) -> float:
-        return float((reference.errors(self._sample(result), self.exact) / self.unit).max())
-
-    def is_within_bound(self, result: Array) -> bool:
-        return not reference.violations(self._sample(result), self.task.op, *self.inputs, **self.options).any()
-
-    def _sample(self, array: Array) -> Array:
-        is_per_row = array.ndim < self.task.inputs[0].ndim
-        return (array if is_per_row else np.moveaxis(array, self.task.axis, -1))[None][self.chosen]

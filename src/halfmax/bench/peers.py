@@ -1,13 +1,15 @@
 """The other libraries, each called the fastest way that it offers."""
 
 import importlib.util
-import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from halfmax.cpu.pool import usable_cores
 from halfmax.formats import Array
+from halfmax.verify.arrays import as_tensor
 
 
 class Task(NamedTuple):
@@ -15,6 +17,8 @@ class Task(NamedTuple):
     inputs: Sequence[Array]
     axis: int
     threads: int
+    with_gradient: bool = False
+    """Forward and then backward, through the library's own differentiation. The last input is then upstream."""
 
 
 class Peer(NamedTuple):
@@ -24,46 +28,66 @@ class Peer(NamedTuple):
     reuses_output: bool = False
 
 
-def _torch(task: Task) -> Callable[[], Any]:
+def on_tensors(task: Task, function: Callable[..., Any]) -> Callable[[], Any]:
+    """`function(*inputs, axis)` on PyTorch tensors."""
     import torch
 
     torch.set_num_threads(task.threads)
-    axis, dtype = task.axis, getattr(torch, task.inputs[0].dtype.name)
-    tensors = [torch.from_numpy(each.view(f"i{each.itemsize}")).view(dtype) for each in task.inputs]
-    if len(tensors) == 1:
-        forward, x = getattr(torch, task.op), tensors[0]
-        return lambda: forward(x, axis)
-    backward, (y, dy) = getattr(torch, f"_{task.op}_data"), tensors
-    return lambda: backward(dy, y, axis, dtype)
+    tensors, axis = [as_tensor(each) for each in task.inputs], task.axis
+    if not task.with_gradient:
+        return partial(function, *tensors, axis)
+    x, upstream = tensors[0].requires_grad_(), tensors[1]
+    return lambda: torch.autograd.grad(function(x, axis), x, upstream)[0]
 
 
-def _jax(task: Task) -> Callable[[], Any] | None:
-    if task.threads < (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1):
-        return None  # XLA takes every core that it may, so the race would not be on the same threads.
+def under_jit(task: Task, function: Callable[..., Any]) -> Callable[[], Any]:
+    """`function(*inputs, axis=axis)` on JAX arrays, compiled."""
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    function = jax.jit(_formula(task, jax.nn, jax.numpy))
+    plain = partial(function, axis=task.axis)
+
+    def both_ways(x: Any, upstream: Any) -> Any:
+        result, backward = jax.vjp(plain, x)
+        return backward(upstream)[0], result  # Both, or XLA would drop the forward pass.
+
+    compiled = jax.jit(both_ways if task.with_gradient else plain)
     arrays = jax.device_put(list(task.inputs), jax.devices("cpu")[0])
-    return lambda: function(*arrays).block_until_ready()
+    if task.with_gradient:
+        return lambda: compiled(*arrays)[0].block_until_ready()
+    return lambda: compiled(*arrays).block_until_ready()
+
+
+def _torch(task: Task) -> Callable[[], Any]:
+    import torch
+
+    if not task.op.endswith("_backward"):
+        return on_tensors(task, getattr(torch, task.op))
+    backward = getattr(torch, f"_{task.op}_data")
+    return on_tensors(task, lambda y, dy, axis: backward(dy, y, axis, y.dtype))
+
+
+def _jax(task: Task) -> Callable[[], Any] | None:
+    if task.threads < usable_cores():
+        return None  # XLA takes every core that it may, so the race would not be on the same threads.
+    import jax
+
+    return under_jit(task, _function(task.op, jax.nn, jax.numpy))
 
 
 def _scipy(task: Task) -> Callable[[], Any]:
     import scipy.special
 
-    function = _formula(task, scipy.special, np)
-    return lambda: function(*task.inputs)
+    return partial(_function(task.op, scipy.special, np), *task.inputs, axis=task.axis)
 
 
-def _formula(task: Task, special: Any, xp: Any) -> Callable[..., Any]:
+def _function(op: str, special: Any, xp: Any) -> Callable[..., Any]:
     """A library's forward function; or, since neither JAX nor SciPy has a backward one, the line users write."""
-    axis = task.axis
-    if task.op == "softmax_backward":
-        return lambda y, dy: y * (dy - (y * dy).sum(axis, keepdims=True))
-    if task.op == "log_softmax_backward":
-        return lambda y, dy: dy - xp.exp(y) * dy.sum(axis, keepdims=True)
-    forward = getattr(special, task.op)
-    return lambda x: forward(x, axis=axis)
+    if op == "softmax_backward":
+        return lambda y, dy, axis: y * (dy - (y * dy).sum(axis, keepdims=True))
+    if op == "log_softmax_backward":
+        return lambda y, dy, axis: dy - xp.exp(y) * dy.sum(axis, keepdims=True)
+    return getattr(special, op)
 
 
 def _onnxruntime(task: Task) -> Callable[[], Any] | None:

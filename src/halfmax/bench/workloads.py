@@ -86,12 +86,13 @@ def own_workload(name: str, logits: Array, axis: int) -> Workload:
     return Workload(name, logits.shape, reduced_axes(axis, logits.ndim), "own", logits)
 
 
-def inputs_for(op: str, logits: Array, axis: int, stored: Format, seed: int) -> Sequence[Array]:
+def inputs_for(op: str, logits: Array, axis: int, stored: Format, seed: int, with_gradient: bool) -> Sequence[Array]:
     with np.errstate(over="ignore"):
-        x = np.array(logits, stored.dtype, order="C")
-    if not op.endswith("_backward"):
-        return [x]
-    y = getattr(halfmax, op.removesuffix("_backward"))(x, axis, out=x)
+        first = np.array(logits, stored.dtype, order="C")
+    if op.endswith("_backward"):
+        getattr(halfmax, op.removesuffix("_backward"))(first, axis, out=first)
+    elif not with_gradient:
+        return [first]
     # One stretch of random numbers, repeated: drawing them all would take longer than the timing.
-    noise = np.random.default_rng(seed + 1).standard_normal(min(x.size, 1_000_003)).astype(stored.dtype)
-    return [y, np.resize(noise, x.shape)]
+    noise = np.random.default_rng(seed + 1).standard_normal(min(first.size, 1_000_003)).astype(stored.dtype)
+    return [first, np.resize(noise, first.shape)]

@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from halfmax import reference
 from halfmax.arguments import real_array, reduced_axes
 from halfmax.bench import plot as bench_plot
-from halfmax.bench.cells import Cell, measure, summarize
+from halfmax.bench.cells import BOTH_WAYS, INTERFACES, Cell, Setting, measure, summarize
 from halfmax.bench.peers import PEERS, installed_peers
 from halfmax.bench.workloads import CALL_COST, DATA, GRID, Workload, fresh_workloads, own_workload
 from halfmax.cli.console import console, print_json, progress_bar
@@ -25,6 +25,7 @@ from halfmax.plotting import new_figure
 
 FORMATS = {each.name: each for each in KERNEL_FORMATS}
 NAMED = {each.name: each for each in (*GRID, CALL_COST)}
+ALL_OPS = (*reference.OPS, *BOTH_WAYS)
 QUICK_OPS = ["softmax"]
 QUICK_FORMATS = ["float16", "bfloat16", "float32"]
 QUICK_SHAPES = ["miopen", "classifier", "token", "segmentation"]
@@ -33,11 +34,15 @@ Names = list[str] | None
 
 
 def bench(
-    op: Annotated[Names, typer.Option(help=f"Only these ops: {', '.join(reference.OPS)}.")] = None,
+    op: Annotated[Names, typer.Option(help=f"Only these ops: {', '.join(ALL_OPS)}.")] = None,
     dtype: Annotated[Names, typer.Option(help=f"Only these formats: {', '.join(FORMATS)}.")] = None,
     shape: Annotated[Names, typer.Option(help=f"Like 512x768 (see --axis), or: {', '.join(NAMED)}.")] = None,
     data: Annotated[Names, typer.Option(help=f"Any of: {', '.join(DATA)}. Default: normal.")] = None,
     peer: Annotated[Names, typer.Option(help=f"Only these peers: {', '.join(PEERS)}.")] = None,
+    interface: Annotated[
+        str, typer.Option(help=f"The arrays that halfmax is given: {', '.join(INTERFACES)}.")
+    ] = "numpy",
+    after_matmul: Annotated[bool, typer.Option("--after-matmul", help="Run a torch matmul before each call.")] = False,
     fresh: Annotated[int, typer.Option(min=0, max=1000, help="Draw this many shapes from the seed.")] = 0,
     own: Annotated[Path | None, typer.Option("--input", help="Time your own logits, from a .npy file.")] = None,
     axis: Annotated[int, typer.Option(help="The axis to reduce, for --input and sizes in --shape.")] = -1,
@@ -50,9 +55,14 @@ def bench(
 
     Filters may be repeated or hold commas. With none, the whole grid runs, which takes many minutes.
     """
-    ops = _chosen("--op", op, reference.OPS) or (QUICK_OPS if quick else list(reference.OPS))
+    (interface,) = _chosen("--interface", [interface], INTERFACES)
+    offered = list(reference.OPS if interface == "numpy" else ALL_OPS)
+    ops = _chosen("--op", op, offered) or (QUICK_OPS if quick else offered)
     formats = _chosen("--dtype", dtype, FORMATS) or (QUICK_FORMATS if quick else list(FORMATS))
-    peers = _peers(_chosen("--peer", peer, PEERS))
+    peers = _peers(_chosen("--peer", peer, PEERS) if interface == "numpy" else [interface])
+    if after_matmul:
+        _peers(["torch"])
+    setting = Setting(interface, peers, after_matmul, seed)
     generated = [_workload(text, axis) for text in _split(shape)] + fresh_workloads(fresh, seed)
     if not generated and not own:
         generated = [NAMED[name] for name in (QUICK_SHAPES if quick else NAMED)]
@@ -73,7 +83,7 @@ def bench(
             logits = workload.make_logits(seed)
             for name, stored in product(ops, formats):
                 progress.update(bar, completed=len(cells), description=f"{name} {stored}", refresh=True)
-                cells.append(measure(name, FORMATS[stored], workload, logits, peers, seed))
+                cells.append(measure(name, FORMATS[stored], workload, logits, setting))
 
     if as_json:
         summaries = [asdict(each) for each in summarize(cells)]

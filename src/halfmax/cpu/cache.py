@@ -26,9 +26,13 @@ def entries() -> list[Path]:
     return sorted(directory().glob("*.kernel"))
 
 
+def key_of(description: str) -> bytes:
+    return hashlib.sha256(f"{_SOURCES_AT_IMPORT} {_toolchain()} {description}".encode()).digest()
+
+
 def fetch(description: str, build: Callable[[], bytes]) -> bytes:
     """The code for `description`: from the disk, or else built and, if the disk allows, stored."""
-    key = hashlib.sha256(f"{_SOURCES_AT_IMPORT} {_toolchain()} {description}".encode()).digest()
+    key = key_of(description)
     path = directory() / f"{key.hex()[:32]}.kernel"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -56,7 +60,7 @@ def _write_atomically(path: Path, content: bytes) -> None:
 
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for source in [_PACKAGE / "formats.py", *sorted((_PACKAGE / "cpu").rglob("*.py"))]:
+    for source in [_PACKAGE / "formats.py", _PACKAGE / "ops.py", *sorted((_PACKAGE / "cpu").rglob("*.py"))]:
         digest.update(source.read_bytes())
     return digest.hexdigest()
 

@@ -20,6 +20,8 @@ Tiling = Literal["rows", "columns", "transposed", "thin"]
 
 FIRST, SECOND, MASK, OUT = range(4)
 """The operands' slots: x or y; dy; where; the result."""
+KERNEL = 4
+"""In the list of a call's addresses, the kernel's follows the operands'."""
 
 
 class Variant(NamedTuple):
@@ -58,6 +60,8 @@ class Header(NamedTuple):
 
     kernel: int
     """The address of the compiled variant."""
+    new_bytes: int
+    """The size of a result that is worth putting on huge pages, or 0."""
     useful_threads: int
     flushes: int
     """Whether subnormal results may become zero."""
@@ -109,18 +113,22 @@ MOST_VECTORS_IN_A_RUN = 256
 """Bounds the serial additions in one lane, and with them the error of a sum."""
 MOST_PARTS = 128
 MOST_TILE_ROWS = 2048
+MOST_NUMBERS_PER_ROW = 6
 
 # A thread's scratch, as offsets in bytes. When threads share a unit, they use one thread's last two areas.
 BUFFER_BYTES = 1 << 14
 STAGE_BYTES = (1 << 18) + (1 << 15) + 1024
-SUMMARIES_BYTES = 1 << 18
+SUMMARIES_BYTES = 1 << 19
 KEPT_BYTES = 1 << 20
 CONCLUSIONS_AT = 4 * BUFFER_BYTES
-STAGE_AT = CONCLUSIONS_AT + 4 * BUFFER_BYTES
+STAGE_AT = CONCLUSIONS_AT + 8 * BUFFER_BYTES
 SUMMARIES_AT = STAGE_AT + 2 * STAGE_BYTES
 KEPT_AT = SUMMARIES_AT + SUMMARIES_BYTES
 SCRATCH_BYTES = KEPT_AT + KEPT_BYTES
 
 # The thread pool's memory, as offsets in bytes. Words that different threads write are a cache line apart.
-POOL_TAKEN, POOL_THREADS, POOL_ROUND, POOL_SEATS = 0, 8, 64, 128
+POOL_TAKEN, POOL_THREADS, POOL_JOIN, POOL_ROUND, POOL_JOINED, POOL_SEATS = 0, 8, 16, 64, 72, 128
 SEAT_STATE, SEAT_LOCK, SEAT_SCRATCH, SEAT_CLAIMS, SEAT_BYTES = 0, 8, 16, 128, 256
+
+# The directory in which XLA's handler finds kernels. An entry is two words: a name and an address.
+DIRECTORY_POOL, DIRECTORY_MESSAGE, DIRECTORY_COUNT, DIRECTORY_ENTRIES = 0, 8, 16, 24

@@ -2,6 +2,7 @@
 
 import math
 import struct
+import sys
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,8 +13,11 @@ from halfmax.cpu.job import FIRST, OUT, SECOND, Header, Storage, Variant
 from halfmax.cpu.loader import function_address
 from halfmax.cpu.targets import Target, current_target
 from halfmax.formats import FLOAT32, FLOAT64
+from halfmax.ops import PER_ROW_SECOND, REDUCTIONS
 
 LOG2_E = Fraction("1.44269504088896340735992468100189213742664595")
+
+FINISHED_FROM_TERMS = ("softmax", "log_softmax_gradient", "logsumexp_gradient")
 
 ORDINARY = 2.0**60
 """Scalars within this factor of 1 are safe in float32, and beside flushed subnormals."""
@@ -23,6 +27,7 @@ FIRST_LEVEL_BYTES = 1 << 15
 SECOND_LEVEL_BYTES = 1 << 20
 STRETCH_BYTES = 2048
 """Memory beyond the second-level cache is slow unless it is read in stretches of about this size."""
+HUGE_PAGES_FROM = 1 << 22
 BYTES_PER_TASK = 1 << 16
 BYTES_PER_THREAD = 1 << 17
 
@@ -46,6 +51,7 @@ class Scalars(NamedTuple):
 class Plan(NamedTuple):
     job: bytes
     wants_workers: bool
+    variant: Variant
 
 
 def make_plan(
@@ -54,8 +60,9 @@ def make_plan(
     reduced: tuple[int, ...],
     operands: list[Operand | None],
     scalars: Scalars,
+    is_new: bool,
 ) -> Plan:
-    """The plan for an input that is not empty. `operands` are by slot."""
+    """The plan for an input that is not empty. `operands` are by slot; `is_new` says that we allocate the result."""
     variant, geometry = choose_variant(current_target(), op, shape, reduced, operands, scalars)
     itemsize, length, rows = variant.compute_bits // 8, geometry.length, geometry.across.size
     block = _block(variant.target, geometry, itemsize)
@@ -64,8 +71,11 @@ def make_plan(
     threads = max(1, total_bytes // BYTES_PER_THREAD)
     tile_rows = _tile_rows(variant, min(block, length), rows, total_bytes)
     tiles_across = _ceil_div(rows, tile_rows)
+    out = operands[OUT]
+    result_bytes = math.prod(shape) * out.storage.itemsize if out and op not in REDUCTIONS else 0
     header = Header(
         kernel=function_address(variant, "work"),
+        new_bytes=result_bytes if is_new and result_bytes >= HUGE_PAGES_FROM and sys.platform == "linux" else 0,
         useful_threads=threads,
         flushes=scalars.are_ordinary,
         units=tiles_across * math.prod(axis.size for axis in geometry.outer),
@@ -87,7 +97,7 @@ def make_plan(
     )
     axes = [geometry.across, *geometry.along, *geometry.outer]
     table = b"".join(struct.pack("5q", size, *strides) for size, strides in axes)
-    return Plan(job.HEADER.pack(*header) + table, threads > 1)
+    return Plan(job.HEADER.pack(*header) + table, threads > 1, variant)
 
 
 def choose_variant(
@@ -103,11 +113,15 @@ def choose_variant(
     itemsize = 8 if 8 in itemsizes or not scalars.are_ordinary else 4
     strides = zip(*(each.strides if each else (0,) * len(shape) for each in operands), strict=True)
     width = target.vector_bytes // itemsize
-    short = (5 if operands[SECOND] is None else 2) * width  # Two inputs take longer to transpose.
+    short = (
+        5 if operands[SECOND] is None or op in PER_ROW_SECOND else 2
+    ) * width  # Two inputs take longer to transpose.
     geometry = geometry_of(list(map(Axis, shape, strides)), reduced, itemsizes[FIRST], width, short)
 
     gathered = [size > 0 and not geometry.is_packed(slot, size) for slot, size in enumerate(itemsizes)]
-    if op == "logsumexp":
+    if op in PER_ROW_SECOND:
+        gathered[SECOND] = False
+    if op in REDUCTIONS:
         gathered[OUT] = not is_packed([geometry.across], OUT, itemsizes[OUT])
     block = _block(target, geometry, itemsize)
     is_long = geometry.length > block
@@ -117,7 +131,7 @@ def choose_variant(
         op=op,
         tiling=geometry.tiling,
         is_long=is_long,
-        keeps_terms=op == "softmax" and geometry.length <= room_for_terms,
+        keeps_terms=op in FINISHED_FROM_TERMS and geometry.length <= room_for_terms,
         compute_bits=8 * itemsize,
         storages=storages,
         gathered=tuple(gathered),
@@ -143,7 +157,8 @@ def _blocks_per_part(geometry: Geometry, blocks: int) -> int:
 
 def _positions_per_vector(variant: Variant, geometry: Geometry) -> int:
     for slot, storage in enumerate(variant.storages):
-        if storage and not is_packed([geometry.across, *geometry.along], slot, storage.itemsize):
+        is_per_row = slot == SECOND and variant.op in PER_ROW_SECOND
+        if storage and not is_per_row and not is_packed([geometry.across, *geometry.along], slot, storage.itemsize):
             return 1
     return variant.target.vector_bytes * 8 // variant.compute_bits // geometry.across.size
 

@@ -24,6 +24,10 @@ class Pool:
 
     def __init__(self) -> None:
         self._chosen: int | None = None
+        self.seats: int
+        """How many threads have scratch."""
+        self.staffed: int
+        """How many of the seats have a thread of the pool's own, the caller included."""
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -36,50 +40,62 @@ class Pool:
         if threads is None or not 1 <= threads <= MOST_THREADS:
             error = TypeError if threads is None else ValueError
             raise error(f"the number of threads is {count!r}; accepted: an integer from 1 to {MOST_THREADS}")
-        with self._lock:
-            self._chosen, self.is_staffed = threads, False
+        self._chosen = threads
+        if self.is_staffed:
+            self.staff()
 
     def staff(self) -> None:
-        """Start any workers that are missing, and let jobs use them."""
+        """Start any workers that are missing, and let NumPy's and JAX's jobs use them."""
+        threads = self.make_room(self.threads, start_workers=True)
+        word_at(self.address + job.POOL_THREADS).value = threads
+        self.is_staffed = True
+
+    def make_room(self, threads: int, start_workers: bool) -> int:
+        """Give this many threads their scratch, and return how many a job may use."""
+        threads = min(threads, MOST_THREADS)
+        word_at(self.address + job.POOL_JOIN).value = function_address(current_target(), "join")
         serve = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_int64)(function_address(current_target(), "serve"))
         with self._lock:
-            threads = self.threads
-            # If the system refuses more threads, those that there are can do the work.
+            while self.seats < threads:
+                self._add_seat()
+            # If the system refuses a thread, its seat stays empty and the others take its tasks.
             with contextlib.suppress(RuntimeError):
-                while self._seats < threads:
-                    self._start_worker(serve)
-            self._word(job.POOL_THREADS).value = min(threads, self._seats)
-            self.is_staffed = True
+                while start_workers and self.staffed < threads:
+                    # Counted first: if Ctrl-C interrupts the start, an empty seat is harmless but a shared one is not.
+                    number, self.staffed = self.staffed, self.staffed + 1
+                    threading.Thread(None, serve, f"halfmax-{number}", (self.address, number), daemon=True).start()
+        return threads
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self.address = _permanent_memory(job.POOL_SEATS + MOST_THREADS * job.SEAT_BYTES)
-        self._word(job.POOL_THREADS).value = 1
-        self._word(job.POOL_SEATS + job.SEAT_SCRATCH).value = _permanent_memory(job.SCRATCH_BYTES)
-        self._seats, self.is_staffed = 1, False
+        self.address = permanent_memory(job.POOL_SEATS + MOST_THREADS * job.SEAT_BYTES)
+        word_at(self.address + job.POOL_THREADS).value = 1
+        self.seats, self.staffed, self.is_staffed = 0, 1, False
+        self._add_seat()
 
-    def _start_worker(self, serve: Any) -> None:
-        number = self._seats
-        seat, lock = job.POOL_SEATS + number * job.SEAT_BYTES, _new_lock()
+    def _add_seat(self) -> None:
+        seat, lock = self.address + job.POOL_SEATS + self.seats * job.SEAT_BYTES, _new_lock()
         _take_lock(lock, 1)
-        self._word(seat + job.SEAT_LOCK).value = lock
-        self._word(seat + job.SEAT_SCRATCH).value = _permanent_memory(job.SCRATCH_BYTES)
-        # Counted first: if Ctrl-C interrupts the start, an empty seat is harmless, but a shared one is not.
-        self._seats += 1
-        threading.Thread(target=serve, args=(self.address, number), name=f"halfmax-{number}", daemon=True).start()
+        word_at(seat + job.SEAT_LOCK).value = lock
+        word_at(seat + job.SEAT_SCRATCH).value = permanent_memory(job.SCRATCH_BYTES)
+        self.seats += 1
 
-    def _word(self, offset: int) -> ctypes.c_int64:
-        return ctypes.c_int64.from_address(self.address + offset)
+
+def word_at(address: int) -> ctypes.c_int64:
+    return ctypes.c_int64.from_address(address)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     outermost_level = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     limit = int(outermost_level) if outermost_level.isdecimal() else 0
-    return min(cores, limit or MOST_THREADS)
+    return min(usable_cores(), limit or MOST_THREADS)
 
 
-def _permanent_memory(size: int) -> int:
+def permanent_memory(size: int) -> int:
     """Zeroed pages, which cost nothing until touched."""
     pages = keep_forever(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
     return ctypes.addressof(ctypes.c_char.from_buffer(pages))

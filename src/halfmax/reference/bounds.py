@@ -84,10 +84,7 @@ def ulp_error(got: Array, exact: Array) -> Array:
 def cancellation_scale(op: str, *inputs: ArrayLike, **options: Any) -> Array:
     """The size of the terms that may cancel in each element of the result; 0 where none can."""
     if op == "logsumexp":
-        rows = _rows(inputs, {"axis": None, **options})
-        peak = rows.take(inputs[0], "x", -np.inf).max(axis=-1, initial=-np.inf)
-        peak = rows.per_row(peak, options.get("keepdims", False))
-        return np.abs(peak) + (ops.logsumexp(inputs[0], **options) - peak)
+        return _logsumexp_scale(inputs[0], options)
     if len(inputs) == 1:
         return np.zeros(np.shape(inputs[0]))
     rows = _rows(inputs, options)
@@ -102,7 +99,7 @@ def exact_and_bound(op: str, *inputs: ArrayLike, dtype: Any = None, **options: A
     """The reference's result and `bound`, without computing the first twice."""
     if op not in OPS:
         raise ValueError(f"op is {op!r}; accepted: {', '.join(OPS)}")
-    exact = OPS[op](*inputs, **options)
+    exact = _value(op, inputs, options)
     result = _result_format(inputs, dtype)
     allowance = ALLOWANCES[result]
     plain = {name: value for name, value in options.items() if name not in ("alpha", "beta", "prior")}
@@ -121,8 +118,27 @@ def exact_and_bound(op: str, *inputs: ArrayLike, dtype: Any = None, **options: A
     return exact, np.where(np.isfinite(exact), allowed, 0)
 
 
+def _logsumexp_scale(x: ArrayLike, options: dict[str, Any]) -> Array:
+    logits, weights = ops.broadcast_weights(x, options.get("b"))
+    rows = _rows((logits,), {"axis": None, **options})
+    peak = rows.per_row(rows.take(logits, "x", -np.inf).max(axis=-1, initial=-np.inf), options.get("keepdims", False))
+    exact = _value("logsumexp", (x,), options)
+    scale = np.abs(peak) + np.abs(exact - peak)
+    if options.get("b") is None:
+        return scale
+    uncancelled = _value("logsumexp", (x,), options | {"b": np.abs(weights)})
+    return scale + np.exp(uncancelled - exact)
+
+
+def _value(op: str, inputs: tuple[ArrayLike, ...], options: dict[str, Any]) -> Array:
+    result = OPS[op](*inputs, **options)
+    return result[0] if options.get("return_sign") else result
+
+
 def _flushed_terms(op: str, inputs: tuple[ArrayLike, ...], options: dict[str, Any]) -> Array | int:
-    rows = _rows(inputs, {"axis": None, **options} if op == "logsumexp" else options)
+    if op == "logsumexp":
+        inputs, options = ops.broadcast_weights(inputs[0], options.get("b"))[:1], {"axis": None, **options}
+    rows = _rows(inputs, options)
     if len(inputs) == 1:
         return rows.length
     upstream = rows.sum(np.abs(rows.take(inputs[1], "dy", 0)))

@@ -1,13 +1,13 @@
 """The ops as textbook formulas. By default they give the exact values that kernels are judged by."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from halfmax import arguments
 from halfmax.arguments import Axis
-from halfmax.formats import Array, widen
+from halfmax.formats import FLOAT64, Array, widen
 from halfmax.reference.rows import Options, Rows
 
 
@@ -28,12 +28,34 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, *, temperature: float = 1.0, **op
 
 
 @np.errstate(all="ignore")
-def logsumexp(x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, **options: Unpack[Options]) -> Array:
-    """max + log(sum(exp(x - max)))."""
-    rows = Rows(np.shape(x), axis, options)
+def logsumexp(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    b: ArrayLike | None = None,
+    return_sign: bool = False,
+    **options: Unpack[Options],
+) -> Any:
+    """max + log(sum(b * exp(x - max))); with `return_sign`, that of the sum's magnitude, and its sign."""
+    x, weights = broadcast_weights(x, b)
+    rows = Rows(x.shape, axis, options)
     logits = rows.take(x, "x", -np.inf)
     peak = _peak(rows, logits)
-    return rows.per_row(np.where(np.isfinite(peak), peak + _log_sum(rows, logits - peak), peak), keepdims)
+    if b is None and not return_sign:
+        return rows.per_row(np.where(np.isfinite(peak), peak + _log_sum(rows, logits - peak), peak), keepdims)
+    largest = rows.compute.round(min(rows.compute.largest, FLOAT64.largest))
+    shift = np.maximum(np.minimum(peak, largest), -largest)  # Finite, so that infinite terms keep their signs.
+    total = rows.sum(rows.take(weights, "b", 0) * np.exp(logits - shift))
+    value = rows.per_row(shift + np.log(np.abs(total) if return_sign else total), keepdims)
+    return (value, rows.per_row(np.sign(total), keepdims)) if return_sign else value
+
+
+def broadcast_weights(x: ArrayLike, b: ArrayLike | None) -> tuple[Array, Array]:
+    """`x` and its weights in one shape, with -inf in place of whatever has no weight."""
+    logits, weights = arguments.real_array(x, "x"), arguments.real_array(1.0 if b is None else b, "b")
+    weights = np.broadcast_to(weights, arguments.weighted_shape(logits.shape, weights.shape))
+    return logits if b is None else np.where(weights == 0, -np.inf, widen(logits)), weights
 
 
 @np.errstate(all="ignore")

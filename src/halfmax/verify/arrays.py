@@ -1,4 +1,4 @@
-"""Reading any library's array as NumPy, without importing that library."""
+"""Moving arrays between NumPy and the other libraries, with their values and formats unchanged."""
 
 import sys
 from typing import Any
@@ -21,3 +21,11 @@ def as_numpy(values: Any, argument: str) -> Array:
         return tensor.numpy()
     # PyTorch does not export bfloat16 or the 8-bit formats, so they cross as integers.
     return tensor.view(getattr(torch, f"int{8 * found.itemsize}")).numpy().view(found.dtype)
+
+
+def as_tensor(array: Array) -> Any:
+    """A PyTorch tensor on the same memory."""
+    import torch
+
+    # PyTorch does not import bfloat16, so every format crosses as integers.
+    return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(getattr(torch, array.dtype.name))

@@ -10,7 +10,7 @@ from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import FIRST, OUT, SECOND, STAGE_AT, STAGE_BYTES
 from halfmax.cpu.kernels.operands import Line, Tile, address_of, close_line, group_count, open_line
 from halfmax.cpu.kernels.runs import Upcoming, finish_at, read, run_finish, run_peak, run_sum, upcoming_at, write
-from halfmax.cpu.kernels.tables import recall_conclusion
+from halfmax.cpu.kernels.tables import recall_for_rows
 from halfmax.cpu.vectors.jobs import Job
 from halfmax.cpu.vectors.memory import load, prefetch, store, stream, transpose_square
 from halfmax.cpu.vectors.types import Lanes, Vec
@@ -54,11 +54,11 @@ class Columns(Staged):
         for position in range(tile.length):
             line, row = open_line(job, tile, 0, position, tile.rows), 0
             while reads and row + job.bundle.width <= tile.rows:
-                _look_ahead(job, job.bundle, tile, position, row, reads, reads, True)
+                _look_ahead(job, job.bundle, tile, position, row, reads, True, True)
                 _finish_rows(job, job.bundle, tile, line, position, row, job.bundle.width)
                 row += job.bundle.width
             while row + job.width <= tile.rows:
-                _look_ahead(job, job.lanes, tile, position, row, reads, reads, True)
+                _look_ahead(job, job.lanes, tile, position, row, reads, True, True)
                 _finish_rows(job, job.lanes, tile, line, position, row, job.width)
                 row += job.width
             if row < tile.rows:
@@ -93,7 +93,10 @@ class Transposed(Staged):
         if job.is_long:
             job.tiling.fetch(job, tile)
         for group in range(group_count(job, tile)):
-            staged, conclusion = staged_group(job, tile, group), recall_conclusion(job, job.lanes, group * job.width)
+            staged, conclusion = (
+                staged_group(job, tile, group),
+                recall_for_rows(job, job.lanes, job.conclusion, group * job.width),
+            )
             run_finish(job, staged, tile.length * job.width, conclusion, staged.first, _upcoming(job, tile, group))
         for group in range(group_count(job, tile)):
             staged, first_row = staged_group(job, tile, group), group * job.width
@@ -128,7 +131,7 @@ def stage(job: Job, staged: Line, at: int, line: Line, index: int, count: int) -
 @kernel
 def _finish_rows(job: Job, lanes: Lanes, tile: Tile, line: Line, position: int, row: int, count: int) -> None:
     kept = load(lanes, staged_group(job, tile, row // job.width).first, position * job.width, lanes.width)
-    finish_at(job, lanes, line, row, count, recall_conclusion(job, lanes, row), kept)
+    finish_at(job, lanes, line, row, count, recall_for_rows(job, lanes, job.conclusion, row), kept)
 
 
 @kernel

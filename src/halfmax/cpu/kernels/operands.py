@@ -5,9 +5,11 @@ from typing import NamedTuple
 from halfmax.cpu.compiler.functions import kernel, subroutine
 from halfmax.cpu.job import AXIS_BYTES, BUFFER_BYTES, FIRST, HEADER_BYTES, MASK, OUT, SECOND
 from halfmax.cpu.vectors.jobs import Job
-from halfmax.cpu.vectors.memory import store, stream
+from halfmax.cpu.vectors.memory import load, store, stream
 from halfmax.cpu.vectors.system import copy_bytes, read_constant
 from halfmax.cpu.vectors.types import Stream, Vec
+
+FEW = 64
 
 ACROSS, ALONG = 0, 1
 """Indices into the table of axes: the one across rows, and the innermost reduced one."""
@@ -79,6 +81,17 @@ def store_per_row(job: Job, tile: Tile, group: int, conclusion: tuple[Vec, ...])
     store(stream(job.out, _buffer(job, OUT) if job.gathered[OUT] else address), 0, count, conclusion[0])
     if job.gathered[OUT]:
         _copy_strided(_buffer(job, OUT), address, step, count, job.itemsizes[OUT], False)
+
+
+@kernel
+def load_per_row(job: Job, tile: Tile, group: int) -> Vec:
+    """The second input, if it has one value for each row."""
+    first_row, step = group * job.width, stride(job, ACROSS, SECOND)
+    count, address = min(job.width, tile.rows - first_row), tile.origins[SECOND] + first_row * step
+    if job.per_row_itemsize and step != job.per_row_itemsize:
+        _copy_strided(_buffer(job, SECOND), address, step, count, job.per_row_itemsize, True)
+        address = _buffer(job, SECOND)
+    return load(job.lanes, stream(job.per_row, address), 0, count)
 
 
 @kernel
@@ -154,6 +167,12 @@ def _copy_strided(buffer: int, address: int, step: int, count: int, itemsize: in
     # With a constant size, each copy is one move.
     if step == itemsize:
         copy_bytes(ends[0], ends[2], count * itemsize)
+    elif step == 0 and count > FEW:  # A broadcast input: each copy doubles what is there.
+        copy_bytes(buffer, address, itemsize)
+        filled = itemsize
+        while filled < count * itemsize:
+            copy_bytes(buffer + filled, buffer, min(filled, count * itemsize - filled))
+            filled *= 2
     elif itemsize == 1:
         _copy_each(ends, count, 1)
     elif itemsize == 2:

@@ -11,7 +11,7 @@ from halfmax.cpu.job import KEPT_AT, STAGE_AT
 from halfmax.cpu.kernels.exact import add_to_wide
 from halfmax.cpu.kernels.operands import Tile, close_line, open_line
 from halfmax.cpu.kernels.runs import Upcoming, run_finish, run_peak, run_sum, upcoming_at
-from halfmax.cpu.kernels.tables import recall_conclusion
+from halfmax.cpu.kernels.tables import recall_for_rows
 from halfmax.cpu.vectors.arithmetic import maximum, splat
 from halfmax.cpu.vectors.jobs import Job
 from halfmax.cpu.vectors.lanes import evens_and_odds, spread_lane
@@ -46,7 +46,7 @@ class Rows:
         job: Job,
         tile: Tile,
     ) -> None:
-        conclusions = recall_conclusion(job, job.lanes, 0)
+        conclusions = recall_for_rows(job, job.lanes, job.conclusion, 0)
         for row in range(tile.rows):
             line, kept = open_line(job, tile, row, 0, tile.length), _kept(job, tile, row)
             run_finish(job, line, tile.length, spread_lane(conclusions, row), kept, _upcoming(job, tile, row))

@@ -53,11 +53,11 @@ def run_peak(job: Job, line: Line, length: int) -> Vec:
     """The largest of each lane. NaN is skipped here, and reaches the result through the sum."""
     peaks, index = splat(job.bundle, job.op.padding), 0
     while index + job.bundle.width <= length:
-        peaks = maximum(read(job, job.bundle, line, index, job.bundle.width)[0], peaks)
+        peaks = maximum(_level(job, job.bundle, line, index, job.bundle.width), peaks)
         index += job.bundle.width
     peak = max_of_vectors(peaks)
     while index < length:
-        peak = maximum(read(job, job.lanes, line, index, _count(job, line, index, length))[0], peak)
+        peak = maximum(_level(job, job.lanes, line, index, _count(job, line, index, length)), peak)
         index += job.width
     return peak
 
@@ -99,6 +99,12 @@ def run_finish(job: Job, line: Line, length: int, row: Any, kept: Stream, upcomi
 
 
 @kernel
+def _level(job: Job, lanes: Lanes, line: Line, index: int, count: int) -> Vec:
+    first, second = read(job, lanes, line, index, count)
+    return job.op.level(job, first, second)
+
+
+@kernel
 def _term(job: Job, lanes: Lanes, line: Line, index: int, count: int, scale: Any, kept: Stream) -> tuple[Vec, Flags]:
     first, second = read(job, lanes, line, index, count)
     term, is_peak = job.op.term(job, scale, first, second), first == scale[0]
@@ -109,8 +115,8 @@ def _term(job: Job, lanes: Lanes, line: Line, index: int, count: int, scale: Any
 
 @kernel
 def finish_at(job: Job, lanes: Lanes, line: Line, index: int, count: int, row: Any, kept: Vec) -> None:
-    second = kept if job.keeps_terms else load(lanes, line.second, index, count)
-    write(job, lanes, line, index, count, job.op.finish(job, row, load(lanes, line.first, index, count), second))
+    first = kept if job.keeps_terms else load(lanes, line.first, index, count)
+    write(job, lanes, line, index, count, job.op.finish(job, row, first, load(lanes, line.second, index, count)))
 
 
 @kernel

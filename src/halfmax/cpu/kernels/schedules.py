@@ -5,8 +5,8 @@ from typing import Any
 from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import CONCLUDE, FINISH, SUMMARIZE
 from halfmax.cpu.kernels.elementary import Frame, change_of_frame, frame_at
-from halfmax.cpu.kernels.operands import Tile, group_count, unit_tile
-from halfmax.cpu.kernels.tables import Conclusion, add_to_part, note_conclusion, note_summary, recall_summary
+from halfmax.cpu.kernels.operands import Tile, group_count, load_per_row, unit_tile
+from halfmax.cpu.kernels.tables import Conclusion, add_to_part, note_conclusion, note_for_part, recall_for_part
 from halfmax.cpu.vectors.jobs import Job, as_job
 
 
@@ -33,7 +33,7 @@ def short_rows(job: Job, tile: Tile, stages: int, first_part: int, end_part: int
     """Rows of one block: every pass finds the tile still in the cache."""
     job.tiling.fetch(job, tile)
     for group in range(group_count(job, tile)):
-        job.take_conclusion(job, tile, group, job.op.conclude(job, job.op.summarize(job, tile, group)))
+        job.take_conclusion(job, tile, group, _conclusion(job, tile, group, job.op.summarize(job, tile, group)))
     job.finish(job, tile)
 
 
@@ -75,23 +75,28 @@ def _summarize_part(job: Job, unit: Tile, part: int) -> None:
 @kernel
 def _conclude(job: Job, unit: Tile) -> None:
     for group in range(group_count(job, unit)):
-        summary = recall_summary(job, unit, 0, group)
+        summary = recall_for_part(job, job.op.summary, unit, 0, group)
         for part in range(1, job.parts):
-            summary = job.op.merge(job, summary, recall_summary(job, unit, part, group))
+            summary = job.op.merge(job, summary, recall_for_part(job, job.op.summary, unit, part, group))
         if job.reduces:
-            job.take_conclusion(job, unit, group, job.op.conclude(job, summary))
+            job.take_conclusion(job, unit, group, _conclusion(job, unit, group, summary))
         else:  # After the last part's summary, where every thread can find it.
-            note_summary(job, unit, job.parts, group, job.op.conclude(job, summary))
+            note_for_part(job, unit, job.parts, group, _conclusion(job, unit, group, summary))
+
+
+@kernel
+def _conclusion(job: Job, tile: Tile, group: int, summary: Any) -> Conclusion:
+    return job.op.conclude(job, summary, load_per_row(job, tile, group))
 
 
 @kernel
 def _finish_part(job: Job, unit: Tile, part: int) -> None:
     for group in range(group_count(job, unit)):
-        value, level, shift = recall_summary(job, unit, job.parts, group)
+        value, level, shift, factor = recall_for_part(job, job.conclusion, unit, job.parts, group)
         if job.keeps_terms:  # They are in the frame of their own part, which is then one block.
-            own_frame = frame_at(job, recall_summary(job, unit, part, group).level)
+            own_frame = frame_at(job, recall_for_part(job, job.op.summary, unit, part, group).level)
             value *= change_of_frame(job, own_frame, Frame(level, shift))
-        note_conclusion(job, unit, group, Conclusion(value, level, shift))
+        note_conclusion(job, unit, group, Conclusion(value, level, shift, factor))
     start, end = part * job.part_length, min((part + 1) * job.part_length, job.length)
     while start < end:
         job.finish(job, Tile(unit.origins, unit.rows, start, min(job.block, end - start)))

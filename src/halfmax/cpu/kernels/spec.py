@@ -4,25 +4,30 @@ from typing import Any
 
 from halfmax.cpu.compiler.functions import Kernel
 from halfmax.cpu.job import Storage, Variant
-from halfmax.cpu.kernels import coefficients, elementary, entries, schedules, teamwork
+from halfmax.cpu.kernels import coefficients, elementary, entries, schedules, teamwork, xla
 from halfmax.cpu.kernels.columns import Columns, Transposed
 from halfmax.cpu.kernels.exact import split_fma
 from halfmax.cpu.kernels.operands import store_per_row
 from halfmax.cpu.kernels.ops import OPS
 from halfmax.cpu.kernels.rows import Rows
-from halfmax.cpu.kernels.tables import note_conclusion
+from halfmax.cpu.kernels.tables import Conclusion, note_conclusion
 from halfmax.cpu.kernels.thin import Thin
 from halfmax.cpu.targets import Target
 from halfmax.cpu.vectors.arithmetic import fma
 from halfmax.cpu.vectors.types import Lanes
 from halfmax.formats import FLOAT32, FLOAT64
+from halfmax.ops import PER_ROW_SECOND
 
 TILINGS: dict[str, Any] = {"rows": Rows, "columns": Columns, "transposed": Transposed, "thin": Thin}
 
 
 class Spec:
-    def __init__(self, variant: Variant) -> None:
-        self.op, self.tiling = OPS[variant.op], TILINGS[variant.tiling]
+    def __init__(self, variant: Variant, part: Any = None) -> None:
+        self.op: Any = part or OPS[variant.op]
+        self.tiling, self.conclusion = TILINGS[variant.tiling], Conclusion
+        if hasattr(self.op, "parts"):
+            self.first_part = Spec(variant, self.op.parts[0])
+            self.second_part = Spec(variant._replace(keeps_terms=False), self.op.parts[1])
         self.is_long, self.keeps_terms = variant.is_long, variant.keeps_terms
         self.scales, self.blends = variant.scales, variant.blends
         self.schedule = schedules.long_rows if variant.is_long else schedules.short_rows
@@ -31,8 +36,11 @@ class Spec:
         self.take_conclusion = store_per_row if self.reduces else note_conclusion
         self.finish = schedules.nothing if self.reduces else self.tiling.finish
 
-        self.first, self.second, self.mask, self.out = variant.storages
-        self.itemsizes = tuple(each.itemsize if each else 0 for each in variant.storages)
+        self.first, second, self.mask, self.out = variant.storages
+        self.per_row = second if variant.op in PER_ROW_SECOND else None
+        self.second = None if self.per_row else second
+        self.itemsizes = tuple(each.itemsize if each else 0 for each in (self.first, self.second, self.mask, self.out))
+        self.per_row_itemsize = self.per_row.itemsize if self.per_row else 0
         self.gathered = variant.gathered
         self.may_overflow = any(each and each.name != "float16" for each in (self.first, self.second))
 
@@ -58,4 +66,15 @@ def program(what: Variant | Target) -> tuple[list[Kernel], Any, Target]:
     """What to compile for a variant, or for a target's thread pool."""
     if isinstance(what, Variant):
         return [schedules.work], Spec(what), what.target
-    return [entries.run_on_arrays, teamwork.serve], what, what
+    return (
+        [
+            entries.run_on_arrays,
+            entries.run_on_addresses,
+            teamwork.serve,
+            teamwork.join,
+            xla.xla_handler,
+            xla.directory_word,
+        ],
+        what,
+        what,
+    )

@@ -1,4 +1,6 @@
-"""The two kinds of row statistics. In every vector here, each lane is another row."""
+"""The kinds of row statistics. In every vector here, each lane is another row."""
+
+from typing import NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.kernels.elementary import Frame, change_of_frame, finite, frame_at, log1p
@@ -6,7 +8,7 @@ from halfmax.cpu.kernels.exact import add_to_wide, add_wide
 from halfmax.cpu.kernels.operands import Tile
 from halfmax.cpu.kernels.tables import Summary
 from halfmax.cpu.vectors.arithmetic import maximum, minimum, splat, where
-from halfmax.cpu.vectors.jobs import Job
+from halfmax.cpu.vectors.jobs import Job, as_part
 from halfmax.cpu.vectors.lanes import all_true
 from halfmax.cpu.vectors.types import Vec
 
@@ -21,6 +23,11 @@ class Exponentials:
 
     padding = -float("inf")
     sums_first = True
+    summary = Summary
+
+    @kernel
+    def level(job: Job, x: Vec, _: Vec) -> Vec:
+        return x
 
     @kernel
     def summarize(job: Job, tile: Tile, group: int) -> Summary:
@@ -61,6 +68,7 @@ class Gradients:
     """The sum is of `weighted(y, dy * level)`. The level is 1, or tiny where the sum might overflow."""
 
     padding = left_out = 0.0
+    summary = Summary
     sums_first = True
     """Whether the sum depends on the first input."""
     omits_peak = False
@@ -84,3 +92,42 @@ class Gradients:
         for_a, for_b = where(level < a.level, 1 / HUGE, 1.0), where(level < b.level, 1 / HUGE, 1.0)
         high, low = add_wide(a.high * for_a, a.low * for_a, b.high * for_b, b.low * for_b)
         return Summary(level, high, low)
+
+
+class JointSummary(NamedTuple):
+    level: Vec
+    high: Vec
+    low: Vec
+    gradient_level: Vec
+    gradient_high: Vec
+    gradient_low: Vec
+
+
+class Both:
+    """The statistics of an op's two `parts`: exponentials of the first input, and a sum of the second."""
+
+    padding = -float("inf")
+    left_out = 0.0
+    sums_first = True
+    summary = JointSummary
+
+    @kernel
+    def summarize(job: Job, tile: Tile, group: int) -> JointSummary:
+        first, second = as_part(job, job.first_part), as_part(job, job.second_part)
+        return _joined(first.op.summarize(first, tile, group), second.op.summarize(second, tile, group))
+
+    @kernel
+    def merge(job: Job, a: JointSummary, b: JointSummary) -> JointSummary:
+        first, second = as_part(job, job.first_part), as_part(job, job.second_part)
+        (a_first, a_second), (b_first, b_second) = split(a), split(b)
+        return _joined(first.op.merge(first, a_first, b_first), second.op.merge(second, a_second, b_second))
+
+
+@kernel
+def split(joint: JointSummary) -> tuple[Summary, Summary]:
+    return Summary(joint[0], joint[1], joint[2]), Summary(joint[3], joint[4], joint[5])
+
+
+@kernel
+def _joined(a: Summary, b: Summary) -> JointSummary:
+    return JointSummary(a.level, a.high, a.low, b.level, b.high, b.low)

@@ -10,10 +10,13 @@ from halfmax.cpu.job import (
     ALL_STAGES,
     CONCLUDE,
     FINISH,
+    KERNEL,
+    OUT,
+    POOL_JOIN,
+    POOL_JOINED,
     POOL_ROUND,
     POOL_SEATS,
     POOL_TAKEN,
-    POOL_THREADS,
     SCRATCH_BYTES,
     SEAT_BYTES,
     SEAT_CLAIMS,
@@ -49,18 +52,25 @@ YIELDS_BEFORE_SLEEP = 100
 """About 0.2 ms: long enough to bridge the Python between two calls."""
 YIELDS_BEFORE_NAP = 25
 
-malloc, free = c_function("malloc"), c_function("free")
+PAGE, MADV_HUGEPAGE = 1 << 16, 14  # The largest base page in use.
+
+malloc, free, madvise = c_function("malloc"), c_function("free"), c_function("madvise")
+thread_identity = c_function("pthread_self")
 sched_yield, usleep = c_function("sched_yield"), c_function("usleep")
 acquire_lock, release_lock = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
 
 
-@kernel
-def run(target: Any, pool: int, header: int, first: int, second: int, mask: int, out: int) -> int:
-    """Do a job on the operands at these addresses. Returns 1 if there was no memory for it."""
-    operands = on_stack(first, second, mask, out)
+@subroutine
+def run(target: Any, pool: int, header: int, operands: int, threads: int, start_team: int) -> int:
+    """Do a job. Returns 1 if there was no memory for it.
+
+    `operands` points to the four slots' addresses and then the kernel's. `start_team` is GOMP_parallel, to run
+    on an OpenMP team of `threads`, or 0 to run on the pool's own workers.
+    """
+    _ask_for_huge_pages(read_word(operands + 8 * OUT), as_job(target, header, operands, 0, 0).new_bytes)
     if replace_if(pool + POOL_TAKEN, 0, 1):
         scratch = read_word(_seat(pool, 0) + SEAT_SCRATCH)
-        _lead(target, pool, as_job(target, header, operands, scratch, scratch))
+        _lead(target, pool, as_job(target, header, operands, scratch, scratch), (threads, start_team))
         write_word(pool + POOL_TAKEN, 0)
         return 0
     # Another thread's job has the workers, and so the cores: this one runs alone.
@@ -87,8 +97,26 @@ def serve(target: Any, pool: int, number: int) -> None:
 
 
 @kernel
-def _lead(target: Any, pool: int, job: Job) -> None:
-    threads = min(read_word(pool + POOL_THREADS), job.useful_threads)
+def join(target: Any, pool: int) -> None:
+    """What each thread of an OpenMP team does."""
+    # Seats go by order of arrival, with the caller first, so that it tends to get the same tasks as last time.
+    at = read_word(pool + POOL_ROUND)
+    number = 0 if thread_identity() == read_word(at + 56) else fetch_and_add(pool + POOL_JOINED, 1)
+    if number < read_word(at + 24):
+        _take_tasks(target, pool, number)
+
+
+@kernel
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    """Otherwise a large new result costs more in page faults than in arithmetic."""
+    if size:
+        start = (address + PAGE - 1) & -PAGE
+        madvise(start, (address + size - start) & -PAGE, MADV_HUGEPAGE)
+
+
+@kernel
+def _lead(target: Any, pool: int, job: Job, team: tuple[int, int]) -> None:
+    threads = min(team[0], job.useful_threads)
     if threads == 1:
         _work_alone(target, job)
         return
@@ -97,23 +125,36 @@ def _lead(target: Any, pool: int, job: Job) -> None:
     if 2 * shared_units > min(threads, job.parts):
         shared_units = 0
     whole_units = job.units - shared_units
-    _hold_round(target, pool, job, threads, ALL_STAGES, whole_units)
+    _hold_round(target, pool, job, team, ALL_STAGES, whole_units)
     for unit in range(whole_units, job.units):
-        _hold_round(target, pool, job, threads, SUMMARIZE, unit)
+        _hold_round(target, pool, job, team, SUMMARIZE, unit)
         _work(target, job, unit, unit + 1, CONCLUDE, 0, 0)
-        _hold_round(target, pool, job, threads, FINISH, unit)
+        _hold_round(target, pool, job, team, FINISH, unit)
 
 
 @subroutine
-def _hold_round(target: Any, pool: int, job: Job, threads: int, stages: int, unit: int) -> None:
+def _hold_round(target: Any, pool: int, job: Job, team: tuple[int, int], stages: int, unit: int) -> None:
     """Have the team do all stages of the units before `unit`, or one stage of that unit's parts."""
     tasks = -(-unit // job.units_per_task) if stages == ALL_STAGES else job.parts
-    threads = min(threads, tasks)
+    threads = min(team[0], job.useful_threads, tasks)
     if threads == 0:
         return
-    write_word(pool + POOL_ROUND, on_stack(job.header, job.operands, job.shared, threads, tasks, stages, unit))
+    write_word(
+        pool + POOL_ROUND,
+        on_stack(job.header, job.operands, job.shared, threads, tasks, stages, unit, thread_identity()),
+    )
     for number in range(threads):
         write_word(_seat(pool, number) + SEAT_CLAIMS, 0)
+    if team[1] and threads > 1:
+        write_word(pool + POOL_JOINED, 1)
+        # Always the whole team: OpenMP would end the threads left out, and have to start them again.
+        call_address(team[1], read_word(pool + POOL_JOIN), pool, team[0], 0)
+    else:
+        _work_with_workers(target, pool, threads)
+
+
+@kernel
+def _work_with_workers(target: Any, pool: int, threads: int) -> None:
     for number in range(1, threads):
         if exchange(_seat(pool, number) + SEAT_STATE, INVITED) == ASLEEP:
             release_lock(read_word(_seat(pool, number) + SEAT_LOCK))
@@ -170,7 +211,7 @@ def _work_alone(target: Any, job: Job) -> None:
 def _work(target: Any, job: Job, first_unit: int, end_unit: int, stages: int, first_part: int, end_part: int) -> None:
     mode = enter_float_mode(target, job.flushes)
     call_address(
-        job.kernel,
+        read_word(job.operands + 8 * KERNEL),
         job.header,
         job.operands,
         job.scratch,

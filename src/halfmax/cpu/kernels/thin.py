@@ -8,7 +8,7 @@ from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.kernels.columns import Staged, stage, staged_group
 from halfmax.cpu.kernels.operands import Tile, close_line, open_line
 from halfmax.cpu.kernels.runs import finish_at
-from halfmax.cpu.kernels.tables import Summary, add_to_part, note_for_rows, recall_conclusion, recall_for_rows
+from halfmax.cpu.kernels.tables import add_to_part, note_for_rows, recall_for_rows
 from halfmax.cpu.vectors.jobs import Job
 
 
@@ -28,17 +28,17 @@ class Thin(Staged):
                 stage(job, staged, position * job.width + block * tile.rows, line, 0, tile.rows)
         note_for_rows(job, 0, job.op.summarize(job, tile, 0))
         for block in range(blocks):
-            level, high, low = recall_for_rows(job, job.lanes, block * tile.rows)
-            add_to_part(job, unit, part, 0, start + block * job.block, Summary(level, high, low))
+            summary = recall_for_rows(job, job.lanes, job.op.summary, block * tile.rows)
+            add_to_part(job, unit, part, 0, start + block * job.block, summary)
         return blocks * job.block
 
     @kernel
     def finish(job: Job, tile: Tile) -> None:
         positions = job.positions_per_vector
-        conclusions = recall_conclusion(job, job.lanes, 0)
+        conclusions = recall_for_rows(job, job.lanes, job.conclusion, 0)
         for copy in range(1, positions):
             note_for_rows(job, copy * tile.rows, conclusions)
-        conclusions, position = recall_conclusion(job, job.lanes, 0), 0
+        conclusions, position = recall_for_rows(job, job.lanes, job.conclusion, 0), 0
         while position < tile.length:
             count = min(positions, tile.length - position) * tile.rows
             finish_at(job, job.lanes, open_line(job, tile, 0, position, count), 0, count, conclusions, conclusions[0])

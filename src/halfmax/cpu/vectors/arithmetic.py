@@ -23,6 +23,7 @@ from halfmax.cpu.vectors.types import (
     call,
     filled,
     suffix,
+    tiled,
     unbundled,
 )
 
@@ -68,8 +69,10 @@ def minimum(builder: Builder, *operands: Value) -> Value:
 
 @verb
 def where(builder: Builder, flags: Value, chosen: Value, otherwise: Value) -> Value:
-    vec = VecType(flags.type.lanes)
-    return Value(vec, builder.select(flags.ir, as_vector(builder, vec, chosen), as_vector(builder, vec, otherwise)))
+    # The flags count towards the width, through a vector of their own shape.
+    shape = Value(VecType(flags.type.lanes), filled(flags.type.lanes.floats, 0.0))
+    vec, _, a, b = as_vectors(builder, shape, chosen, otherwise)
+    return Value(vec, builder.select(tiled(builder, flags.ir, vec.lanes.width), a, b))
 
 
 @verb

@@ -42,3 +42,9 @@ register_model(JobType)(lambda manager, job: models.PrimitiveModel(manager, job,
 @verb
 def as_job(builder: Builder, spec: Value, *addresses: Value) -> Value:
     return Value(JobType(spec.type.held), cgutils.pack_array(builder, [each.ir for each in addresses]))
+
+
+@verb
+def as_part(builder: Builder, job: Value, spec: Value) -> Value:
+    """The same call, seen through another spec."""
+    return Value(JobType(spec.type.held), job.ir)

@@ -25,6 +25,7 @@ from halfmax.cpu.vectors.types import (
     filled,
     shuffled,
     suffix,
+    tiled,
 )
 
 CACHE_LINE = 64
@@ -81,6 +82,23 @@ def store(builder: Builder, destination: Value, index: Value, count: Value, valu
 
 
 @verb
+def load_record(builder: Builder, lanes: Value, kind: Value, source: Value, index: Value, pitch: Value) -> Value:
+    """A named tuple of whole vectors, which lie `pitch` elements apart."""
+    record, width = kind.type.held, Value(types.int64, WORD(lanes.type.held.width))
+    places = _spaced(builder, index, pitch, len(record._fields))
+    members = [load.definition(builder, lanes, source, place, width).ir for place in places]
+    record_type = types.NamedUniTuple(VecType(lanes.type.held), len(members), record)
+    return Value(record_type, cgutils.pack_array(builder, members))
+
+
+@verb
+def store_record(builder: Builder, destination: Value, index: Value, pitch: Value, record: Value) -> None:
+    vec, members = record.type.dtype, cgutils.unpack_tuple(builder, record.ir)
+    for member, place in zip(members, _spaced(builder, index, pitch, len(members)), strict=True):
+        store.definition(builder, destination, place, Value(types.int64, WORD(vec.lanes.width)), Value(vec, member))
+
+
+@verb
 def transpose_square(builder: Builder, shape: Value, square: Value, index: Value) -> None:
     """Transpose, in place, as many consecutive vectors as a vector has lanes."""
     lanes, start = shape.type.held, _pointer(builder, square, index.ir)
@@ -100,6 +118,10 @@ def prefetch(builder: Builder, lanes: Value, elements: Value, index: Value) -> N
         for_reading, into_every_level, of_data = I32(0), I32(3), I32(1)
         line = builder.gep(start, [WORD(offset)])
         call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_every_level, of_data)
+
+
+def _spaced(builder: Builder, index: Value, pitch: Value, count: int) -> list[Value]:
+    return [Value(types.int64, builder.add(index.ir, builder.mul(pitch.ir, WORD(each)))) for each in range(count)]
 
 
 def _pointer(builder: Builder, elements: Value, index: Any) -> Any:
@@ -136,7 +158,7 @@ def _load_bits(builder: Builder, lanes: Lanes, pointer: Any, count: Any) -> Any:
             for size in reversed(halvings(lanes.width)):
                 with builder.if_then(_has_piece(builder, count, size)):
                     piece = _load_vector(builder, _piece_at(builder, pointer, count, size), size)
-                    piece = shuffled(builder, piece, piece, [lane % size for lane in range(lanes.width)])
+                    piece = tiled(builder, piece, lanes.width)
                     order = [*range(size), *range(lanes.width, 2 * lanes.width - size)]
                     builder.store(shuffled(builder, piece, builder.load(result), order), result)
     return builder.load(result)

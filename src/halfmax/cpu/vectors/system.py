@@ -56,6 +56,14 @@ def on_stack(builder: Builder, *words: Value) -> Value:
 
 
 @verb
+def own_word(builder: Builder) -> Value:
+    """The address of a word that lasts as long as the code does."""
+    word = ir.GlobalVariable(builder.module, WORD, "own_word")
+    word.initializer = WORD(0)
+    return Value(types.int64, builder.ptrtoint(word, WORD))
+
+
+@verb
 def copy_bytes(builder: Builder, destination: Value, source: Value, size: Value) -> None:
     pointers = (builder.inttoptr(each.ir, BYTE.as_pointer()) for each in (destination, source))
     call(builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, size.ir, BIT(0))

@@ -82,17 +82,20 @@ def as_vectors(builder: Builder, *values: Value) -> tuple[Any, ...]:
 
 
 def as_vector(builder: Builder, vec: VecType, value: Value) -> Any:
-    if value.type == vec:
-        return value.ir
     if isinstance(value.type, VecType):
-        return shuffled(builder, value.ir, value.ir, list(range(value.type.lanes.width)) * vec.lanes.vectors)
+        return tiled(builder, value.ir, vec.lanes.width)
     element = types.float32 if vec.lanes.bits == 32 else types.float64
     return repeated(builder, CONTEXT.cast(builder, value.ir, value.type, element), vec.lanes.width)
 
 
+def tiled(builder: Builder, vector: Any, width: int) -> Any:
+    count = vector.type.count
+    return vector if count == width else shuffled(builder, vector, vector, [lane % count for lane in range(width)])
+
+
 def repeated(builder: Builder, scalar: Any, width: int) -> Any:
     single = builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
-    return shuffled(builder, single, single, [0] * width)
+    return tiled(builder, single, width)
 
 
 def shuffled(builder: Builder, first: Any, second: Any, lanes: Sequence[int]) -> Any:

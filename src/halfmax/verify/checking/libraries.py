@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from halfmax.formats import FLOAT64, Array, Format
+from halfmax.verify.arrays import as_tensor
 from halfmax.verify.checking.layouts import LAYOUTS, Placement, view
 
 
@@ -45,9 +46,7 @@ class Torch(Library):
             ) from None
 
     def upload(self, memory: Array) -> Any:
-        # PyTorch does not import bfloat16, so every format crosses as integers.
-        bits = self.torch.from_numpy(memory.view(f"int{8 * memory.itemsize}"))
-        return bits.view(getattr(self.torch, memory.dtype.name)).to(self.device, copy=True)
+        return as_tensor(memory).to(self.device, copy=True)
 
     def view(self, memory: Any, shape: tuple[int, ...], placement: Placement) -> Any:
         return memory.as_strided(shape, (placement.row_stride, placement.column_stride), placement.offset)

@@ -1,0 +1,68 @@
+"""The handler that XLA calls through its typed foreign function interface, with no Python involved.
+
+Its operands are a job's bytes and the three inputs. The offsets are those of jaxlib's xla/ffi/api/c_api.h.
+"""
+
+from typing import Any
+
+from halfmax.cpu.compiler.functions import kernel
+from halfmax.cpu.job import DIRECTORY_COUNT, DIRECTORY_ENTRIES, DIRECTORY_MESSAGE, DIRECTORY_POOL, POOL_THREADS
+from halfmax.cpu.kernels.teamwork import run
+from halfmax.cpu.vectors.system import call_address, on_stack, own_word, read_word, write_word
+
+FRAME_EXTENSION, FRAME_API, FRAME_ARGUMENTS, FRAME_RESULTS, FRAME_BYTES = 8, 16, 72, 112, 120
+EXTENSION_TYPE, EXTENSION_METADATA, IS_METADATA = 8, 24, 1
+METADATA_VERSION_SIZE, METADATA_VERSION, METADATA_BYTES = 8, 24, 32
+VERSION, VERSION_BYTES = 3 << 32, 24  # Major 0, minor 3.
+BUFFER_DATA, BUFFER_BYTES = 24, 32
+API_CREATE_ERROR, ERROR_BYTES, FAILED_PRECONDITION = 48, 28, 9
+
+
+@kernel
+def directory_word(target: Any) -> int:
+    """The address of the word where Python leaves the address of the directory of kernels."""
+    return own_word()
+
+
+@kernel
+def xla_handler(target: Any, frame: int) -> int:
+    extension = read_word(frame + FRAME_EXTENSION)
+    if extension and read_word(extension + EXTENSION_TYPE) & 0xFFFFFFFF == IS_METADATA:
+        metadata = read_word(extension + EXTENSION_METADATA)
+        if read_word(metadata) < METADATA_BYTES:
+            return _error(target, frame)
+        write_word(metadata + METADATA_VERSION_SIZE, VERSION_BYTES)
+        write_word(metadata + METADATA_VERSION, VERSION)
+        return 0
+    if read_word(frame) < FRAME_BYTES or read_word(read_word(read_word(frame + FRAME_RESULTS))) < BUFFER_BYTES:
+        return _error(target, frame)
+    arguments, directory = read_word(frame + FRAME_ARGUMENTS), read_word(directory_word(target))
+    header, pool = _data(arguments, 0), read_word(directory + DIRECTORY_POOL)
+    code = _look_up(directory, read_word(header))
+    out = _data(read_word(frame + FRAME_RESULTS), 0)
+    operands = on_stack(_data(arguments, 1), _data(arguments, 2), _data(arguments, 3), out, code)
+    if code == 0 or run(target, pool, header, operands, read_word(pool + POOL_THREADS), 0):
+        return _error(target, frame)
+    return 0
+
+
+@kernel
+def _look_up(directory: int, name: int) -> int:
+    """Compiled programs name their kernels and hold no addresses, so that they can be cached on disk."""
+    for index in range(read_word(directory + DIRECTORY_COUNT)):
+        entry = directory + DIRECTORY_ENTRIES + 16 * index
+        if read_word(entry) == name:
+            return read_word(entry + 8)
+    return 0
+
+
+@kernel
+def _data(buffers: int, index: int) -> int:
+    return read_word(read_word(buffers + 8 * index) + BUFFER_DATA)
+
+
+@kernel
+def _error(target: Any, frame: int) -> int:
+    message = read_word(read_word(directory_word(target)) + DIRECTORY_MESSAGE)
+    create = read_word(read_word(frame + FRAME_API) + API_CREATE_ERROR)
+    return call_address(create, on_stack(ERROR_BYTES, 0, message, FAILED_PRECONDITION))

@@ -1,0 +1,5 @@
+"""The front end for PyTorch tensors."""
+
+from halfmax.frontends.torch.entry import apply
+
+__all__ = ["apply"]

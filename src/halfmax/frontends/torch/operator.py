@@ -1,0 +1,86 @@
+"""One registered operator for all the ops, so that compilers, tracers and `vmap` can see through a call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfmax.cpu.geometry import innermost_first
+from halfmax.frontends import formulas
+from halfmax.frontends.requests import batched
+from halfmax.frontends.torch.launch import launch
+from halfmax.ops import Request
+
+FRAMEWORK = formulas.Framework(
+    xp=torch,
+    cast=lambda values, dtype: values.to(dtype),
+    # To PyTorch, no axes means all of them.
+    sum=lambda values, axes: values.sum(axes, keepdim=True) if axes else values,
+    peak=lambda values, axes: values.detach().amax(axes, keepdim=True) if axes else values.detach(),
+)
+
+LIBRARY = torch.library.Library("halfmax", "DEF")
+LIBRARY.define(
+    "rows(Tensor first, Tensor? second, Tensor? mask, str op, int[] axes, float temperature, float alpha, str dtype)"
+    " -> Tensor"
+)
+ROWS = torch.ops.halfmax.rows.default
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_is_compiling, _is_transformed = torch.compiler.is_compiling, torch._C._are_functorch_transforms_active
+_dispatch_modes, _is_tracing, _has_storage = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_tracing,
+    torch._C._has_storage,
+)
+
+
+def is_eager() -> bool:
+    """Whether nothing is watching the operators that run."""
+    return not (_is_compiling() or _is_transformed() or _dispatch_modes() or _is_tracing())
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether a kernel can read this tensor through its pointer and strides."""
+    return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _has_storage(tensor) and not tensor.is_neg()
+
+
+def compute(request: Request, first: Tensor, second: Tensor | None, mask: Tensor | None) -> Tensor:
+    """An op's value, with no derivative."""
+    if is_eager() and all(each is None or (is_plain(each) and each.data_ptr()) for each in (first, second, mask)):
+        return _on_cpu(first, second, mask, *request)
+    return ROWS(first, second, mask, request.op, list(request.axes), request.temperature, request.alpha, request.dtype)
+
+
+def by_formula(request: Request, first: Tensor, second: Tensor | None, mask: Tensor | None) -> Tensor:
+    return formulas.evaluate(FRAMEWORK, request, first, second, mask)
+
+
+def as_request(op: str, axes: Any, temperature: float, alpha: float, dtype: str) -> Request:
+    return Request(op, tuple(axes), temperature, alpha, dtype)
+
+
+def _on_cpu(first: Tensor, second: Tensor | None, mask: Tensor | None, *options: Any) -> Tensor:
+    op, axes, temperature, alpha, dtype = options
+    return launch(op, first, second, mask, tuple(axes), getattr(torch, dtype), None, temperature, alpha, 0.0, True)
+
+
+def _fake(first: Tensor, second: Tensor | None, mask: Tensor | None, *options: Any) -> Tensor:
+    request = as_request(*options)
+    order = list(reversed(innermost_first(first.stride() if first.numel() else [1] * first.ndim)))
+    shape, dtype = request.result_shape(tuple(first.shape)), getattr(torch, request.dtype)
+    return torch.empty_permuted(shape, order, dtype=dtype, device=first.device)
+
+
+def _vmap(info: Any, dims: Any, first: Tensor, second: Any, mask: Any, *options: Any) -> tuple[Tensor, int]:
+    def batch_first(tensor: Any, dim: int | None) -> Any:
+        if tensor is None or dim is not None:
+            return tensor if tensor is None else tensor.movedim(dim, 0)
+        return tensor.expand(info.batch_size, *tensor.shape)
+
+    return compute(batched(as_request(*options)), *map(batch_first, (first, second, mask), dims)), 0
+
+
+LIBRARY.impl("rows", _on_cpu, "CPU")
+torch.library.register_fake(ROWS, _fake, lib=LIBRARY)
+torch.library.register_vmap(ROWS, _vmap, lib=LIBRARY)
