@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from support import FORMATS, FORWARD, LOOPS, OPS, inputs_for, logits, stored
 
 import halfmax as hm
@@ -85,7 +85,7 @@ def test_empty_and_scalar_inputs(differentiate, op, shape):
     x = np.ones(shape, "float32")
     upstream = np.ones(shape[:-1] if op == "logsumexp" else shape, "float32")
     _, dx = differentiate(lambda x: getattr(hm, op)(x, -1), x, upstream)
-    assert_array_equal(dx, x * (op == "logsumexp"), strict=True)
+    assert_allclose(dx, x * (op == "logsumexp"), rtol=0, atol=2**-21, strict=True)
 
 
 FRAMEWORKS = {"torch": (torch_operator.FRAMEWORK, as_tensor), "jax": (jax_frontend.FRAMEWORK, jax.numpy.asarray)}

@@ -181,7 +181,7 @@ def test_other_devices_and_sparse_tensors_are_named():
         hm.softmax_backward(torch.ones(2), torch.ones(2, device="meta"))
     with pytest.raises(TypeError, match="sparse"):
         hm.softmax(torch.ones(2).to_sparse())
-    with pytest.raises(TypeError, match="x holds .*complex64"):
+    with pytest.raises(TypeError, match=r"x holds .*complex64"):
         hm.softmax(torch.ones(2, dtype=torch.complex64))
 
 
