@@ -9,9 +9,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import codegen, compiler, types
+from numba.core import compiler, types
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model
+
+from halfmax.cpu.compiler.pipeline import ShortPipeline, Unoptimised
+from halfmax.cpu.compiler.reuse import Reads, VariantType, recording
 
 CONTEXT = cpu_target.target_context
 
@@ -21,6 +24,12 @@ class Value(NamedTuple):
 
     type: Any
     ir: Any
+
+
+class Compiled(NamedTuple):
+    signature: Any
+    fndesc: Any
+    library: Unoptimised
 
 
 class Function:
@@ -48,19 +57,32 @@ class Kernel(Function):
 
     def __init__(self, definition: Callable[..., Any]) -> None:
         super().__init__(definition)
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._versions: dict[tuple[Any, ...], list[tuple[Reads, Compiled]]] = {}
 
-    def compiled(self, argument_types: tuple[Any, ...]) -> Any:
-        if argument_types not in self._compiled:
-            flags = compiler.Flags()
-            flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-            flags.error_model = "numpy"
-            flags.forceinline = self.inline
-            library = Unoptimised(CONTEXT.codegen(), self.definition.__qualname__)
-            self._compiled[argument_types] = compiler.compile_extra(
-                cpu_target.typing_context, CONTEXT, self.definition, argument_types, None, flags, {}, library
-            )
-        return self._compiled[argument_types]
+    def compiled(self, argument_types: tuple[Any, ...]) -> Compiled:
+        """One version serves all variants that agree on what it reads, which saves most of the compile time."""
+        variant = argument_types[0] if argument_types and isinstance(argument_types[0], VariantType) else None
+        versions = self._versions.setdefault((VariantType, *argument_types[1:]) if variant else argument_types, [])
+        for reads, compiled in versions:
+            if variant is None or variant.agrees_with(reads):
+                return compiled
+        reads = {}
+        with recording(variant, reads):
+            compiled = self._compile(argument_types)
+        versions.append((reads, compiled))
+        return compiled
+
+    def _compile(self, argument_types: tuple[Any, ...]) -> Compiled:
+        flags = compiler.Flags()
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        flags.error_model = "numpy"
+        flags.forceinline = self.inline
+        library = Unoptimised(CONTEXT.codegen(), self.definition.__qualname__)
+        compiled = compiler.compile_extra(
+            cpu_target.typing_context, CONTEXT, self.definition, argument_types, None, flags, {}, library, ShortPipeline
+        )
+        # The rest of the result is large, and would slow the garbage collector for as long as it was kept.
+        return Compiled(compiled.signature, compiled.fndesc, library)
 
     def result_type(self, argument_types: tuple[Any, ...]) -> Any:
         return self.compiled(argument_types).signature.return_type
@@ -69,7 +91,7 @@ class Kernel(Function):
         compiled = self.compiled(signature.args)
         context.add_linking_libs([compiled.library])
         # Kernels never raise, so the status that Numba returns beside the result is dropped.
-        return context.call_internal_no_propagate(builder, compiled.fndesc, signature, arguments)[1]
+        return context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, arguments)[1]
 
 
 class Subroutine(Kernel):
@@ -113,23 +135,6 @@ class FunctionType(types.Callable, types.Dummy):
 
 
 register_model(FunctionType)(models.OpaqueModel)
-
-
-class Unoptimised(codegen.JITCodeLibrary):
-    """A Numba library that only collects IR."""
-
-    def __init__(self, generator: Any, name: str) -> None:
-        super().__init__(generator, name)
-        self.sources: list[str] = []
-
-    def add_ir_module(self, module: Any) -> None:
-        self.sources.append(str(module))
-
-    def finalize(self) -> None:
-        self._finalized = True
-
-    def callees(self) -> list[Any]:
-        return self._linking_libraries
 
 
 def parameter_count(function: Function) -> int:

@@ -8,7 +8,8 @@ from llvmlite import ir
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from halfmax.cpu.compiler.functions import CONTEXT, Kernel, Unoptimised, parameter_count
+from halfmax.cpu.compiler.functions import CONTEXT, Kernel, parameter_count
+from halfmax.cpu.compiler.pipeline import Unoptimised
 from halfmax.cpu.compiler.statics import Static
 from halfmax.cpu.targets import Target, target_machine
 

@@ -22,11 +22,14 @@ class Static(types.Dummy):
     def key(self) -> Any:
         return type(self.held), self.held
 
+    def read(self, name: str) -> Any:
+        return getattr(self.held, name)
+
     def attribute_type(self, name: str) -> Any:
-        return _type_of(getattr(self.held, name))
+        return _type_of(self.read(name))
 
     def attribute(self, builder: Any, value: Any, name: str) -> Any:
-        return constant(builder, getattr(self.held, name)).ir
+        return constant(builder, self.read(name)).ir
 
 
 register_model(Static)(models.OpaqueModel)

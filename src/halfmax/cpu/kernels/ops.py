@@ -59,7 +59,7 @@ class SoftmaxBackward(Gradients):
 
     @kernel
     def finish(job: Job, row: Conclusion, y: Vec, dy: Vec) -> Vec:
-        return _restored(job, row, y * (_levelled(job, row, dy) - row.value))
+        return _restored(job, row, y * fma(dy, row.factor if job.may_overflow else splat(job.lanes, 1.0), -row.value))
 
 
 class LogSoftmaxBackward(Gradients):

@@ -11,6 +11,7 @@ from numba.core import cgutils, types
 from numba.extending import models, register_model
 
 from halfmax.cpu.compiler.functions import CONTEXT, Value, verb
+from halfmax.cpu.compiler.reuse import VariantType
 from halfmax.cpu.compiler.statics import Static
 from halfmax.cpu.job import Header
 from halfmax.cpu.vectors.system import load_invariant
@@ -21,7 +22,7 @@ Job: TypeAlias = Any
 ADDRESSES = ("header", "operands", "scratch", "shared")
 
 
-class JobType(Static):
+class JobType(VariantType, Static):
     def attribute_type(self, name: str) -> Any:
         if name in Header._fields:
             return types.float64 if Header.__annotations__[name] is float else types.int64

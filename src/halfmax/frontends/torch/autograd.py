@@ -6,13 +6,20 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from halfmax.frontends.requests import format_name
-from halfmax.frontends.torch.operator import LIBRARY, as_request, by_formula, compute, is_eager
+from halfmax.frontends.torch.launch import DTYPES
+from halfmax.frontends.torch.operator import LIBRARY, as_request, by_formula, compute, is_eager, is_plain
 from halfmax.ops import TANGENTS, Request
 
+_NAMES = {dtype: as_numpy.name for dtype, as_numpy in DTYPES.items()}
 
-def is_differentiated(*tensors: Tensor | None) -> bool:
-    wants_gradient = any([each is not None and each.requires_grad for each in tensors])
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether this is a plain tensor in a kernel's format, with no transform or forward mode around."""
+    return is_eager() and forward_ad._current_level < 0 and is_plain(tensor) and tensor.dtype in DTYPES
+
+
+def is_differentiated(first: Tensor, second: Tensor | None) -> bool:
+    wants_gradient = first.requires_grad or (second is not None and second.requires_grad)
     return forward_ad._current_level >= 0 or (wants_gradient and torch.is_grad_enabled())
 
 
@@ -25,7 +32,7 @@ def differentiable(request: Request, first: Tensor, second: Tensor | None, mask:
     if not is_eager():
         return _Transformable.apply(first, second, mask, _Opaque(request))
     if is_differentiated(first, second):
-        return _Eager.apply(first, second, mask, request)
+        return Eager.apply(first, second, mask, request)
     return compute(request, first, second, mask)
 
 
@@ -40,7 +47,7 @@ def _functions_fail() -> bool:
 
 
 def _save(ctx: Any, request: Request, first: Tensor, second: Any, mask: Any, result: Tensor) -> None:
-    ctx.request, ctx.dtype = request, format_name(first.dtype, "x")
+    ctx.request, ctx.dtype = request, _NAMES[first.dtype]
     ctx.has_kernel = request.op in TANGENTS and request.alpha == 1
     ctx.save_for_backward(result if ctx.has_kernel and request.op == "softmax" else first, second, mask)
 
@@ -54,13 +61,12 @@ def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
     return torch.func.vjp(lambda a, b: by_formula(request, a, b, mask), first, second)[1](upstream)
 
 
-class _Eager(torch.autograd.Function):
+class Eager(torch.autograd.Function):
     """Several times quicker to apply than a Function with `setup_context`."""
 
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Any, mask: Any, request: Request) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            result = compute(request, first, second, mask)
+        result = compute(request, first, second, mask)
         _save(ctx, request, first, second, mask, result)
         return result
 
@@ -83,7 +89,7 @@ class _Transformable(torch.autograd.Function):
         first, second, mask, request = inputs
         _save(ctx, request.held, first, second, mask, output)
 
-    backward = _Eager.backward
+    backward = Eager.backward
 
 
 class _Opaque:
@@ -99,7 +105,7 @@ def _through_the_dispatcher(first: Tensor, second: Any, mask: Any, *options: Any
     if forward_ad._current_level >= 0 and any(_has_tangent(each) for each in (first, second)):
         return differentiable(request, first, second, mask)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (first, second)):
-        return _Eager.apply(first, second, mask, request)
+        return Eager.apply(first, second, mask, request)
     with torch._C._AutoDispatchBelowAutograd():
         return compute(request, first, second, mask)
 

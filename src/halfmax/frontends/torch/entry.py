@@ -1,14 +1,14 @@
 """A public call on tensors: its checks, and the choice between the kernels, autograd and the formula."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from halfmax import arguments
 from halfmax.frontends.requests import as_asked, checked_request, format_name, with_rank
-from halfmax.frontends.torch.autograd import differentiable, is_differentiated
+from halfmax.frontends.torch.autograd import Eager, differentiable, is_differentiated, is_ordinary
 from halfmax.frontends.torch.launch import DTYPES, launch
 from halfmax.frontends.torch.operator import by_formula, is_eager, is_plain
 from halfmax.ops import TANGENTS, WEIGHTED, Request, second_name
@@ -26,18 +26,22 @@ def apply(
     beta: Any,
     keepdims: bool,
 ) -> Tensor:
-    first, second = inputs[0], inputs[1] if len(inputs) == 2 else None
-    # The usual call goes straight to the kernel, whose checks are cached.
+    first = inputs[0]
+    second: Any = inputs[1] if len(inputs) == 2 else None
+    # The usual call skips to checks that are cached.
     if (
         where is dtype is out is None
-        and is_eager()
-        and forward_ad._current_level < 0
+        and is_ordinary(first)
         and (type(axis) is int or axis is None)
         and type(temperature) is type(alpha) is type(beta) is float
-        and _is_inert(first)
-        and (len(inputs) == 1 or (op not in WEIGHTED and _is_inert(second)))
     ):
-        return launch(op, first, second, None, axis, None, None, temperature, alpha, beta, keepdims)
+        if len(inputs) == 1 and first.requires_grad and beta == 0 and torch.is_grad_enabled():
+            request = _plain_request(op, first.dtype, first.ndim, axis, temperature, alpha)
+            return as_asked(request, Eager.apply(first, None, None, request), keepdims)
+        if len(inputs) == 1 or (
+            op not in WEIGHTED and is_plain(second) and second.dtype in DTYPES and not is_differentiated(first, second)
+        ):
+            return launch(op, first, second, None, axis, None, None, temperature, alpha, beta, keepdims)
 
     first = _float_tensor(first, "x", first, False)
     if len(inputs) == 2:
@@ -61,8 +65,10 @@ def _evaluate(request: Request, first: Tensor, second: Tensor | None, mask: Tens
     return (differentiable if first.is_cpu else by_formula)(request, first, second, mask)
 
 
-def _is_inert(tensor: Any) -> bool:
-    return is_plain(tensor) and tensor.dtype in DTYPES and not (tensor.requires_grad and torch.is_grad_enabled())
+@lru_cache(maxsize=256)
+def _plain_request(op: str, dtype: Any, ndim: int, axis: Any, temperature: float, alpha: float) -> Request:
+    like_the_input = torch.empty((0,) * ndim, dtype=dtype, device="meta")
+    return checked_request(op, like_the_input, None, None, axis, None, temperature, alpha)
 
 
 def _autocast_widens(tensor: Tensor) -> bool:
@@ -105,7 +111,7 @@ def _check_out(out: Any, first: Tensor, second: Tensor | None, dtype: str | None
         raise TypeError(f"out is a {type(out).__name__}; accepted: a tensor, as the input is one")
     _check_beside(out, "out", first)
     arguments.check_out(tuple(out.shape), format_name(out.dtype, "the format of out"), tuple(first.shape), dtype)
-    if is_differentiated(first, second, out):
+    if is_differentiated(first, second) or is_differentiated(out, None):
         raise RuntimeError("out= does not support automatic differentiation, but an argument requires a derivative")
 
 

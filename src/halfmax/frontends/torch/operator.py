@@ -42,12 +42,17 @@ def is_eager() -> bool:
 
 def is_plain(tensor: Any) -> bool:
     """Whether a kernel can read this tensor through its pointer and strides."""
-    return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _has_storage(tensor) and not tensor.is_neg()
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and _has_storage(tensor)
+        and not (tensor.is_neg() or tensor._is_zerotensor() or tensor.is_nested)
+    )
 
 
 def compute(request: Request, first: Tensor, second: Tensor | None, mask: Tensor | None) -> Tensor:
     """An op's value, with no derivative."""
-    if is_eager() and all(each is None or (is_plain(each) and each.data_ptr()) for each in (first, second, mask)):
+    if is_eager() and is_plain(first) and (second is None or is_plain(second)) and (mask is None or is_plain(mask)):
         return _on_cpu(first, second, mask, *request)
     return ROWS(first, second, mask, request.op, list(request.axes), request.temperature, request.alpha, request.dtype)
 
