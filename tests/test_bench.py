@@ -46,11 +46,13 @@ def test_fresh_shapes_follow_the_seed():
 
 def test_own_logits_as_json_and_a_plot(tmp_path):
     np.save(tmp_path / "logits.npy", np.asfortranarray(logits((2, 9, 301), "float32", 3, -100)))
-    options = ["--op", "softmax", "--peer", "scipy", "--json", "--plot", tmp_path / "plot.png"]
+    options = ["--op", "softmax,logsumexp", "--peer", "scipy", "--json", "--plot", tmp_path / "plot.png"]
     done = run_command("bench", "--input", tmp_path / "logits.npy", *options)
     report = json.loads(done.stdout)
-    assert [(cell["format"], cell["shape"]) for cell in report["cells"]] == [(each, [2, 9, 301]) for each in FORMATS]
-    assert [each["cells"] for each in report["summary"]] == [2, 1, 1]
+    assert [(cell["format"], cell["shape"]) for cell in report["cells"]] == [
+        (each, [2, 9, 301]) for each in FORMATS
+    ] * 2
+    assert [each["cells"] for each in report["summary"]] == [3, 2, 2]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -75,7 +75,9 @@ def _jax(task: Task) -> Callable[[], Any] | None:
     return under_jit(task, _function(task.op, jax.nn, jax.numpy))
 
 
-def _scipy(task: Task) -> Callable[[], Any]:
+def _scipy(task: Task) -> Callable[[], Any] | None:
+    if task.op == "logsumexp" and task.inputs[0].dtype.name == "bfloat16":
+        return None  # SciPy refuses it.
     import scipy.special
 
     return partial(_function(task.op, scipy.special, np), *task.inputs, axis=task.axis)

@@ -59,7 +59,7 @@ class SoftmaxBackward(Gradients):
 
     @kernel
     def finish(job: Job, row: Conclusion, y: Vec, dy: Vec) -> Vec:
-        return _restored(job, row, y * fma(dy, row.factor if job.may_overflow else splat(job.lanes, 1.0), -row.value))
+        return _restored(job, row, y * (fma(dy, row.factor, -row.value) if job.may_overflow else dy - row.value))
 
 
 class LogSoftmaxBackward(Gradients):
