@@ -65,6 +65,8 @@ class Header(NamedTuple):
     useful_threads: int
     flushes: int
     """Whether subnormal results may become zero."""
+    prefetches: int
+    """Whether an op with two inputs asks for memory ahead of time."""
     units: int
     units_per_task: int
     parts: int

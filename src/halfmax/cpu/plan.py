@@ -78,6 +78,8 @@ def make_plan(
         new_bytes=result_bytes if is_new and result_bytes >= HUGE_PAGES_FROM and sys.platform == "linux" else 0,
         useful_threads=threads,
         flushes=scalars.are_ordinary,
+        # On two inputs that the caches already hold, prefetches only compete with the loads.
+        prefetches=total_bytes > 2 * SECOND_LEVEL_BYTES,
         units=tiles_across * math.prod(axis.size for axis in geometry.outer),
         units_per_task=_ceil_div(BYTES_PER_TASK, min(tile_rows, rows) * length * itemsize),
         parts=_ceil_div(length, part_length),

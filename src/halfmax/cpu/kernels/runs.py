@@ -131,6 +131,8 @@ def _accumulate(job: Job, high: Vec, low: Vec, term: Vec) -> tuple[Vec, Vec]:
 
 @kernel
 def _prefetch(job: Job, lanes: Lanes, upcoming: Upcoming, index: int, for_writing: bool) -> None:
+    if job.itemsizes[SECOND] and not job.prefetches:
+        return
     vector = upcoming.skip + index // job.width
     stretch = 0 if job.tiling.is_along else vector >> job.group_bits
     column = (vector - (stretch << job.group_bits)) * job.width
