@@ -22,7 +22,7 @@ LOOPS = {
     "long rows": ((3, 9001), 1),
     "short rows": ((75, 11), 1),
     "columns": ((2, 21, 83), 1),
-    "long columns": ((333, 37), 0),
+    "long columns": ((1031, 25), 0),
 }
 
 

@@ -3,12 +3,17 @@
 import math
 from typing import NamedTuple
 
-from halfmax.cpu.job import FIRST, MOST_SLOTS, Tiling
+from halfmax.cpu.job import FIRST, MOST_PARTS, MOST_SLOTS, Tiling
 from halfmax.layouts import Axis, innermost_first, is_packed, merged
 
-COLUMN_BLOCK = 64
-"""The positions in a block, where each lane is a row. Rows of up to twice this are one block."""
+# These set the order of a sum, and so its bits.
+VECTORS_IN_A_BLOCK = 256
+"""Bounds the serial additions in one lane, and with them the error of a sum."""
+LONGEST_WHOLE_COLUMN = 1024
+"""Where each lane is a row, one this long is still a single block, so that its terms can be kept."""
 
+LONGEST_FOLD = 15
+"""A vector of rows, this many times the longest whole column, just fits the stage."""
 
 NO_AXIS = Axis(1, (0,) * MOST_SLOTS)
 
@@ -17,62 +22,68 @@ class Geometry(NamedTuple):
     """Strides are in bytes, by slot."""
 
     tiling: Tiling
-    across: Axis
-    """The axis along which a tile's rows follow each other."""
+    block: int
+    """The positions in one tile, at most."""
     along: list[Axis]
     """The reduced axes, innermost first."""
+    across: Axis
+    """The axis along which a tile's rows follow each other."""
     outer: list[Axis]
     fold: Axis = NO_AXIS
-    """An inner axis too short for a vector is joined with the next one out. Its size is here, with the jumps that
-    rows then make, beyond their stride, from one such piece to the next."""
+    """An inner axis too short to fill the vectors. It is transposed along with the reduced one, so that each step
+    `across` is this many rows, whose elements alternate."""
+    is_split: bool = False
+    """Whether long rows are taken one by one, with their blocks side by side in place of rows `across`."""
 
     @property
     def length(self) -> int:
         return math.prod(axis.size for axis in self.along)
 
+    @property
+    def part_length(self) -> int:
+        # Fewer parts where each has a summary for every row of a wide tile.
+        most_parts = MOST_PARTS if self.tiling == "rows" else MOST_PARTS // 4
+        return self.block * -(-self.length // (self.block * most_parts))
+
     def is_packed(self, slot: int, itemsize: int) -> bool:
         """Whether vectors can be loaded from this operand where it lies."""
-        step = self.along[0].strides[slot]
-        if self.fold.strides[slot]:
-            return False
-        if self.tiling == "thin":
-            return is_packed([self.across, *self.along], slot, itemsize)
         if self.tiling == "columns":
+            step = self.along[0].strides[slot]
             return is_packed([self.across], slot, itemsize) and is_packed(self.along, slot, step)
-        return is_packed(self.along, slot, itemsize)
+        return is_packed([self.fold, *self.along], slot, itemsize)
 
 
-def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, short: int) -> Geometry:
-    """`itemsize` is the first input's, `width` is a vector's, and rows up to `short` are faster transposed.
+def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int) -> Geometry:
+    """`itemsize` is the first input's, and `width` is a vector's.
 
     The order of a sum may depend only on the row's length and on whether its innermost axis is contiguous.
-    "rows" adds in one order and all the other tilings in another, so only the choice among those is free.
+    "rows" adds in one order and the other tilings in another, so only the choice among those is free.
     """
     order = innermost_first([axis.strides[FIRST] for axis in axes])
     along = merged([axes[each] for each in order if each in reduced], MOST_SLOTS)
     others = merged([axes[each] for each in order if each not in reduced], MOST_SLOTS)
-    # The innermost axis, unless it cannot fill a vector and rows are not neighbours along it anyway.
-    across = others[0]
-    if across.size < width and across.strides[FIRST] != itemsize:
-        across = max(others, key=lambda axis: min(axis.size, width))
-    others.remove(across)
+    length, step = math.prod(axis.size for axis in along), along[0].strides[FIRST]
+    if step == itemsize and length >= 4 * width:
+        block = VECTORS_IN_A_BLOCK * width
+        if length > block:
+            return Geometry("rows", block, along, NO_AXIS, others, is_split=True)
+        return Geometry("rows", block, along, *_across_and_outer(others, width))
 
-    geometry = Geometry("rows", across, along, others)
-    if along[0].strides[FIRST] == itemsize and geometry.length > short:
-        return geometry
-    if 2 * across.size <= width and geometry.length > 2 * COLUMN_BLOCK:
-        return geometry._replace(tiling="thin")
-    is_along = 0 < abs(along[0].strides[FIRST]) < abs(across.strides[FIRST])
-    return geometry._replace(tiling="transposed" if is_along else "columns")
+    block = length if length <= LONGEST_WHOLE_COLUMN else VECTORS_IN_A_BLOCK
+    fold, inner = NO_AXIS, others[0]
+    if inner.size > 1 and not 0 < abs(step) < abs(inner.strides[FIRST]):
+        if inner.size > min(LONGEST_FOLD, 2 * width) or inner.size % width == 0:
+            return Geometry("columns", block, along, inner, others[1:])
+        fold, others = inner, others[1:] or [Axis(1, inner.strides)]
+    across, outer = _across_and_outer(others, width)
+    if 2 * across.size <= width and length > block:
+        return Geometry("transposed", block, along, NO_AXIS, others, fold, is_split=True)
+    if fold.size > across.size:
+        return Geometry("columns", block, along, fold, others)
+    return Geometry("transposed", block, along, across, outer, fold)
 
 
-def folded(geometry: Geometry, width: int, per_row_slots: list[int]) -> Geometry:
-    """The geometry with its rows taken from two axes, if that fills the vectors better."""
-    tiling, across, along, outer, _ = geometry
-    if tiling not in ("columns", "thin") or not outer or across.size == width or 2 * across.size > 3 * width:
-        return geometry
-    rows = across.size * outer[0].size
-    jumps = tuple(far - across.size * near for near, far in zip(across.strides, outer[0].strides, strict=True))
-    if (tiling == "thin" and rows < 4 * width) or any(jumps[slot] for slot in per_row_slots):
-        return geometry
-    return Geometry("columns", Axis(rows, across.strides), along, outer[1:], Axis(across.size, jumps))
+def _across_and_outer(others: list[Axis], width: int) -> tuple[Axis, list[Axis]]:
+    """Tiles span the innermost axis that can fill a vector, or else the longest."""
+    outer = list(others)
+    return outer.pop(max(range(len(outer)), key=lambda each: min(outer[each].size, width))), outer

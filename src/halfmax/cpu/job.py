@@ -19,7 +19,7 @@ class Storage(NamedTuple):
     """Every NaN to be stored came from bfloat16 or from arithmetic, so that rounding cannot turn it into a number."""
 
 
-Tiling = Literal["rows", "columns", "transposed", "thin"]
+Tiling = Literal["rows", "columns", "transposed"]
 
 FIRST, SECOND, MASK, OUT, INDEX = range(5)
 """The operands' slots: x or y; dy or a soft target; where or the class weights; the result; the target classes."""
@@ -36,7 +36,9 @@ class Variant(NamedTuple):
     op: str
     tiling: Tiling
     is_folded: bool
-    """Whether a tile's rows come in short pieces. See `Geometry.fold`."""
+    """Whether each of a tile's rows is several, which alternate in memory. See `Geometry.fold`."""
+    is_split: bool
+    """Whether a unit is one row, whose blocks take the place of a tile's rows."""
     is_long: bool
     """Whether a row is more than one block."""
     keeps_terms: bool
@@ -52,6 +54,11 @@ class Variant(NamedTuple):
     """beta != 0."""
     caps: bool
     """Whether there is a softcap."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a tile can be finished while the next is summed, which keeps memory and arithmetic both busy."""
+        return self.tiling != "transposed" and not any(self.gathered)
 
     @property
     def is_precise(self) -> bool:
@@ -74,21 +81,24 @@ class Header(NamedTuple):
     useful_threads: int
     flushes: int
     """Whether subnormal results may become zero."""
-    prefetches: int
-    """Whether an op with two inputs asks for memory ahead of time."""
+    has_scattered_lines: int
+    """Whether a tile's lines lie apart and beyond the caches, where the hardware cannot see them coming."""
     units: int
     units_per_task: int
+    most_units_per_task: int
+    """Tasks grow towards this size while every thread still gets several."""
     parts: int
+    parts_per_task: int
     part_length: int
     block: int
+    blocks_at_once: int
+    """How many blocks of a split row make a tile."""
     length: int
     """Elements in a row."""
     rows: int
     """Rows along the one axis that tiles span."""
     tile_rows: int
     tiles_across: int
-    group_bits: int
-    """The logarithm of the vectors that `tile_rows` fill."""
     along_rank: int
     outer_rank: int
     rate: float
@@ -124,21 +134,23 @@ SUMMARIZE, CONCLUDE, FINISH = 1, 2, 4
 """The stages of a job, as bits."""
 ALL_STAGES = SUMMARIZE | CONCLUDE | FINISH
 
-MOST_VECTORS_IN_A_RUN = 256
-"""Bounds the serial additions in one lane, and with them the error of a sum."""
 MOST_PARTS = 128
-MOST_TILE_ROWS = 2048
-MOST_NUMBERS_PER_ROW = 7
+MOST_TILE_ROWS = 512
+"""Counting each step along a fold."""
+MOST_NUMBERS_PER_ROW = 12
+"""In one summary or conclusion."""
 
 # A thread's scratch, as offsets in bytes. When threads share a unit, they use one thread's last two areas.
 BUFFER_BYTES = 1 << 14
-STAGE_BYTES = (1 << 18) + (1 << 15) + 1024
-SUMMARIES_BYTES = 1 << 19
+TABLE_PITCH = MOST_TILE_ROWS + 64
+"""In numbers. Not a power of two, which would put all of a row's numbers in one cache set."""
+STAGE_BYTES = (1 << 20) + 2048
 KEPT_BYTES = 1 << 20
 TARGETS_AT = 4 * BUFFER_BYTES
-CONCLUSIONS_AT = TARGETS_AT + 3 * BUFFER_BYTES + 2 * MOST_TILE_ROWS
-STAGE_AT = CONCLUSIONS_AT + 8 * BUFFER_BYTES
+TABLES_AT = TARGETS_AT + 3 * BUFFER_BYTES + 2 * MOST_TILE_ROWS
+STAGE_AT = TABLES_AT + 3 * MOST_NUMBERS_PER_ROW * TABLE_PITCH * 8
 SUMMARIES_AT = STAGE_AT + 2 * STAGE_BYTES
+SUMMARIES_BYTES = 1 << 20
 KEPT_AT = SUMMARIES_AT + SUMMARIES_BYTES
 SCRATCH_BYTES = KEPT_AT + KEPT_BYTES
 

@@ -14,6 +14,7 @@ class Target(NamedTuple):
     """LLVM's name for it."""
     features: tuple[str, ...]
     vector_bytes: int
+    """At least four float64, which on some targets is two registers."""
     has_fma: bool = True
     converts_half: bool = True
 
@@ -37,8 +38,8 @@ TARGETS = {
         Target("avx512-bf16", "x86_64", "x86-64-v4", (*_AVX512, "avx512bf16"), 64),
         Target("avx512", "x86_64", "x86-64-v4", _AVX512, 64),
         Target("avx2", "x86_64", "x86-64-v3", _AVX2, 32),
-        Target("neon", "aarch64", "generic", (), 32),  # Two registers to a vector: it has 32 of them.
-        Target("baseline", HOST_ARCHITECTURE, "", (), 16, has_fma=False, converts_half=False),
+        Target("neon", "aarch64", "generic", (), 32),
+        Target("baseline", HOST_ARCHITECTURE, "", (), 32, has_fma=False, converts_half=False),
     )
 }
 """Fastest first."""

@@ -46,10 +46,12 @@ def _in_moves(destination: Spaced, source: Spaced, count: int, size: int, move: 
     done = 0
     while done < size:
         to, at = destination.address + min(done, size - move), source.address + min(done, size - move)
-        for _ in range(count // 2):
+        for _ in range(count // 4):
             copy_bytes(to, at, move)
             copy_bytes(to + destination.step, at + source.step, move)
-            to, at = to + 2 * destination.step, at + 2 * source.step
-        if count & 1:
-            copy_bytes(to, at, move)
+            copy_bytes(to + 2 * destination.step, at + 2 * source.step, move)
+            copy_bytes(to + 3 * destination.step, at + 3 * source.step, move)
+            to, at = to + 4 * destination.step, at + 4 * source.step
+        for item in range(count % 4):
+            copy_bytes(to + item * destination.step, at + item * source.step, move)
         done += move

@@ -19,6 +19,7 @@ from halfmax.cpu.vectors.arithmetic import (
     where,
 )
 from halfmax.cpu.vectors.jobs import Job
+from halfmax.cpu.vectors.lanes import all_true
 from halfmax.cpu.vectors.types import Vec
 from halfmax.scalars import LN2_HIGH, LN2_LOW, NEAR_ZERO
 
@@ -34,6 +35,15 @@ class Frame(NamedTuple):
 
     offset: Vec
     shift: Vec
+    lowest: Vec
+    """The distance from the offset at which the exponent field is 0, which makes the exponential exactly 0."""
+    rounder: Vec
+    """Adding it to an exponent leaves the biased, shifted whole part in the lowest bits."""
+
+
+@kernel
+def frame_of(job: Job, offset: Vec, shift: Vec) -> Frame:
+    return Frame(offset, shift, (shift - job.bias) * job.per_rate, (job.rounder + job.bias) - shift)
 
 
 @kernel
@@ -44,42 +54,50 @@ def frame_at(job: Job, peak: Vec) -> Frame:
     """
     top = finite(job, peak)
     steps = top * job.per_step
-    far = where(abs(steps) < job.rounder / 4, finite(job, nearest(job, steps) * job.step), top)
-    offset = where(abs(steps) < NEAR_ZERO, 0.0, far)
-    return Frame(offset, nearest(job, (top - offset) * job.rate))
+    offset = splat(job.lanes, 0.0)
+    if not all_true(abs(steps) < NEAR_ZERO):
+        far = where(abs(steps) < job.rounder / 4, finite(job, nearest(job, steps) * job.step), top)
+        offset = where(abs(steps) < NEAR_ZERO, 0.0, far)
+    return frame_of(job, offset, nearest(job, (top - offset) * job.rate))
 
 
 @kernel
 def change_of_frame(job: Job, old: Frame, new: Frame) -> Vec:
     """The factor that takes an exponential from one frame to that of a peak no lower."""
-    return precise_exp(job, old.offset, Frame(new.offset, new.shift - old.shift))
+    if all_true(old.offset == new.offset):  # The same bits, sooner.
+        return power_of_two(job, maximum(-job.bias, old.shift - new.shift))
+    return precise_exp(job, old.offset - new.offset, frame_of(job, new.offset, new.shift - old.shift))
 
 
 @kernel
-def precise_exp(job: Job, x: Vec, frame: Frame) -> Vec:
-    distance, fraction, power = _split_exponent(job, x, frame)
+def exp_in(job: Job, x: Vec, frame: Frame) -> Vec:
+    return job.exp(job, x - frame.offset, frame)
+
+
+@kernel
+def precise_exp(job: Job, distance: Vec, frame: Frame) -> Vec:
+    """Like each `job.exp`, it takes the distance from the frame's offset."""
+    distance, fraction, power = _split_exponent(job, distance, frame)
     return polynomial(fma(distance, job.rate_error, fraction), job.exp2_coefficients) * power
 
 
 @kernel
-def narrow_exp(job: Job, x: Vec, frame: Frame) -> Vec:
-    _, fraction, power = _split_exponent(job, x, frame)
+def narrow_exp(job: Job, distance: Vec, frame: Frame) -> Vec:
+    _, fraction, power = _split_exponent(job, distance, frame)
     return polynomial(fraction, EXP2_NARROW) * power
 
 
 @kernel
-def narrow_exp_avx512(job: Job, x: Vec, frame: Frame) -> Vec:
-    exponent = fma(x - frame.offset, job.rate, -frame.shift)
+def narrow_exp_avx512(job: Job, distance: Vec, frame: Frame) -> Vec:
+    exponent = fma(distance, job.rate, -frame.shift)
     return times_two_to_floor(polynomial(fractional_part(exponent), EXP2_NARROW_FROM_ZERO), exponent)
 
 
 @kernel
-def _split_exponent(job: Job, x: Vec, frame: Frame) -> tuple[Vec, Vec, Vec]:
-    # At the lower limit the exponent field is 0, which makes the result exactly 0. NaN passes through.
-    distance = maximum((frame.shift - job.bias) * job.per_rate, x - frame.offset)
-    rounder = (job.rounder + job.bias) - frame.shift
-    whole = fma(distance, job.rate, rounder)
-    fraction = job.exact_fma(distance, splat(job.lanes, job.rate), rounder - whole)
+def _split_exponent(job: Job, distance: Vec, frame: Frame) -> tuple[Vec, Vec, Vec]:
+    distance = maximum(frame.lowest, distance)  # NaN passes through.
+    whole = fma(distance, job.rate, frame.rounder)
+    fraction = job.exact_fma(distance, splat(job.lanes, job.rate), frame.rounder - whole)
     return distance, fraction, low_bits_as_exponent(whole)
 
 

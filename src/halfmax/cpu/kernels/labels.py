@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import BUFFER_BYTES, MOST_TILE_ROWS, TARGETS_AT
-from halfmax.cpu.kernels.operands import ACROSS, ALONG, Tile, group_at, row_offset, stride
+from halfmax.cpu.kernels.operands import ACROSS, ALONG, FOLD, Tile, fold_size, padded_rows, per_row_address, stride
 from halfmax.cpu.vectors.jobs import Job
 from halfmax.cpu.vectors.lanes import first_lanes
 from halfmax.cpu.vectors.memory import load, load_flags, store, stream
@@ -32,49 +32,54 @@ def gather_targets(job: Job, unit: Tile) -> None:
     if not job.index.itemsize:
         return
     table = job.scratch + TARGETS_AT
-    indices = group_at(job, unit, 0, job.index.slot)
-    for row in range(unit.rows):
-        index = _index(job, indices, row)
-        is_outside = (index < 0) | (index >= job.length)
-        write_flag(table + IGNORED + row, index == job.ignore_index)
-        write_flag(table + OUTSIDE + row, is_outside)
-        index = 0 if is_outside else index
-        size = job.logits.itemsize
-        copy_bytes(table + row * size, _element(job, unit, job.logits, row, index), size)
-        size = 0 if job.sums else job.weight.itemsize
-        copy_bytes(table + WEIGHTS + row * size, _element(job, unit, job.weight, row, index), size)
+    for inner in range(fold_size(job)):
+        first_lane = inner * padded_rows(job, unit)
+        indices = per_row_address(job, unit, first_lane, job.index.slot)
+        for row in range(unit.rows):
+            lane, index = first_lane + row, _index(job, indices, row)
+            is_outside = (index < 0) | (index >= job.length)
+            write_flag(table + IGNORED + lane, index == job.ignore_index)
+            write_flag(table + OUTSIDE + lane, is_outside)
+            index = 0 if is_outside else index
+            size = job.logits.itemsize
+            copy_bytes(table + lane * size, _element(job, unit, job.logits, inner, row, index), size)
+            size = 0 if job.op.sums else job.weight.itemsize
+            copy_bytes(table + WEIGHTS + lane * size, _element(job, unit, job.weight, inner, row, index), size)
 
 
 @kernel
-def targets_of(job: Job, group: int) -> Targets:
-    table, row = job.scratch + TARGETS_AT, group * job.width
-    logit = load(job.lanes, stream(job.logits.storage, table), row, job.width)
-    weight = load(job.lanes, stream(job.weight.storage, table + WEIGHTS), row, job.width)
+def targets_of(job: Job, lane: int) -> Targets:
+    table = job.scratch + TARGETS_AT
+    logit = load(job.lanes, stream(job.logits.storage, table), lane, job.width)
+    weight = load(job.lanes, stream(job.weight.storage, table + WEIGHTS), lane, job.width)
     count = job.width if job.index.itemsize else 0
-    return Targets(logit, weight, _flags(job, table + IGNORED + row, count), _flags(job, table + OUTSIDE + row, count))
+    ignored, outside = _flags(job, table + IGNORED + lane, count), _flags(job, table + OUTSIDE + lane, count)
+    return Targets(logit, weight, ignored, outside)
 
 
 @kernel
-def note_target_results(job: Job, group: int, values: Vec) -> None:
-    store(stream(job.result.storage, job.scratch + TARGETS_AT + RESULTS), group * job.width, job.width, values)
+def note_target_results(job: Job, lane: int, values: Vec) -> None:
+    store(stream(job.result.storage, job.scratch + TARGETS_AT + RESULTS), lane, job.width, values)
 
 
 @kernel
 def scatter_target_results(job: Job, tile: Tile) -> None:
     """Store each row's noted result at its target, if that lies in the tile."""
-    indices, size = group_at(job, tile, 0, job.index.slot), job.result.itemsize
-    for row in range(tile.rows):
-        index = _index(job, indices, row)
-        if tile.start <= index < tile.start + tile.length:
-            copy_bytes(
-                _element(job, tile, job.result, row, index), job.scratch + TARGETS_AT + RESULTS + row * size, size
-            )
+    size = job.result.itemsize
+    for inner in range(fold_size(job)):
+        first_lane = inner * padded_rows(job, tile)
+        indices = per_row_address(job, tile, first_lane, job.index.slot)
+        results = job.scratch + TARGETS_AT + RESULTS + first_lane * size
+        for row in range(tile.rows):
+            index = _index(job, indices, row)
+            if tile.start <= index < tile.start + tile.length:
+                copy_bytes(_element(job, tile, job.result, inner, row, index), results + row * size, size)
 
 
 @kernel
 def is_one_ignored_row(job: Job, tile: Tile) -> bool:
-    if job.index.itemsize and tile.rows == 1:
-        return _index(job, group_at(job, tile, 0, job.index.slot), 0) == job.ignore_index
+    if job.index.itemsize and tile.rows == 1 and not job.is_folded:
+        return _index(job, per_row_address(job, tile, 0, job.index.slot), 0) == job.ignore_index
     return False
 
 
@@ -89,5 +94,6 @@ def _index(job: Job, indices: int, row: int) -> int:
 
 
 @kernel
-def _element(job: Job, tile: Tile, operand: Any, row: int, index: int) -> int:
-    return tile.origins[operand.slot] + row_offset(job, operand.slot, row) + index * stride(job, ALONG, operand.slot)
+def _element(job: Job, tile: Tile, operand: Any, inner: int, row: int, index: int) -> int:
+    start = tile.origins[operand.slot] + inner * stride(job, FOLD, operand.slot)
+    return start + row * stride(job, ACROSS, operand.slot) + index * stride(job, ALONG, operand.slot)

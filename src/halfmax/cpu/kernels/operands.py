@@ -24,6 +24,9 @@ class Tile(NamedTuple):
     outer: int
     first_row: int
     """With the flat index over the outer axes, it finds the operands that have one value for each row."""
+    earlier_origins: tuple[int, int, int, int]
+    is_earlier_due: bool
+    """Whether the same tile of the unit before has yet to be finished, which is done while this one is summed."""
 
 
 class Line(NamedTuple):
@@ -44,23 +47,52 @@ def unit_tile(job: Job, unit: int) -> Tile:
     outer = unit // job.tiles_across if job.outer_rank else 0
     row = (unit - outer * job.tiles_across) * job.tile_rows
     origins = (
-        _origin(job, FIRST, outer) + row_offset(job, FIRST, row),
-        _origin(job, SECOND, outer) + row_offset(job, SECOND, row),
-        _origin(job, MASK, outer) + row_offset(job, MASK, row),
-        _origin(job, OUT, outer) + row_offset(job, OUT, row),
+        _origin(job, FIRST, outer) + row * stride(job, ACROSS, FIRST),
+        _origin(job, SECOND, outer) + row * stride(job, ACROSS, SECOND),
+        _origin(job, MASK, outer) + row * stride(job, ACROSS, MASK),
+        _origin(job, OUT, outer) + row * stride(job, ACROSS, OUT),
     )
-    return Tile(origins, min(job.tile_rows, job.rows - row), 0, job.length, outer, row)
+    return Tile(origins, min(job.tile_rows, job.rows - row), 0, job.length, outer, row, origins, False)
 
 
 @kernel
-def stretch(unit: Tile, start: int, length: int) -> Tile:
-    return Tile(unit.origins, unit.rows, start, length, unit.outer, unit.first_row)
+def following(tile: Tile, earlier: Tile, is_due: bool) -> Tile:
+    return Tile(tile.origins, tile.rows, tile.start, tile.length, tile.outer, tile.first_row, earlier.origins, is_due)
 
 
 @kernel
-def group_count(job: Job, tile: Tile) -> int:
-    """How many vectors it takes to hold one number for each row."""
-    return (tile.rows + job.width - 1) // job.width
+def earlier_of(tile: Tile) -> Tile:
+    origins = tile.earlier_origins
+    return Tile(origins, tile.rows, tile.start, tile.length, tile.outer, tile.first_row, origins, False)
+
+
+@kernel
+def stretch(unit: Tile, rows: int, start: int, length: int) -> Tile:
+    origins, _, _, _, outer, first_row, earlier_origins, is_earlier_due = unit
+    return Tile(origins, rows, start, length, outer, first_row, earlier_origins, is_earlier_due)
+
+
+@kernel
+def tile_at(job: Job, unit: Tile, start: int, end: int, blocks: int) -> Tile:
+    """The block at `start`. Of a split row it is up to so many `blocks`; a last, short one goes alone."""
+    rows = max(1, min(blocks, (end - start) // job.block)) if job.is_split else unit.rows
+    return stretch(unit, rows, start, min(job.block, end - start))
+
+
+@kernel
+def fold_size(job: Job) -> int:
+    return axis_size(job, FOLD) if job.is_folded else 1
+
+
+@kernel
+def padded_rows(job: Job, tile: Tile) -> int:
+    """A tile's rows in whole vectors. Its lanes are so many for each step along the fold."""
+    return (tile.rows + job.width - 1) & -job.width
+
+
+@kernel
+def lane_count(job: Job, tile: Tile) -> int:
+    return fold_size(job) * padded_rows(job, tile)
 
 
 @kernel
@@ -81,55 +113,56 @@ def open_line(job: Job, tile: Tile, row: int, position: int, count: int) -> Line
 def close_line(job: Job, tile: Tile, row: int, position: int, count: int) -> None:
     """Make what was written to a line reach the result."""
     if job.gathered[OUT]:
-        _copy_line(job, OUT, tile.origins[OUT] + row * stride(job, ACROSS, OUT), tile.start + position, count, False)
+        copy_line(job, tile, OUT, buffer_of(job, OUT), row, position, count, False)
 
 
 @kernel
-def store_per_row(job: Job, tile: Tile, group: int, operand: Any, values: Vec) -> None:
-    """One value for each row of a group, if the call has that operand."""
-    count, address = group_size(job, tile, group), group_at(job, tile, group, operand.slot)
-    step = stride(job, ACROSS, operand.slot)
+def store_per_row(job: Job, tile: Tile, lane: int, operand: Any, values: Vec) -> None:
+    """One value for each row of the vector that begins at `lane`, if the call has that operand."""
+    count, address = rows_from(job, tile, lane), per_row_address(job, tile, lane, operand.slot)
+    step, buffer = stride(job, ACROSS, operand.slot), buffer_of(job, OUT)
     is_packed = step == operand.itemsize or count == 1
-    store(stream(operand.storage, address if is_packed else _buffer(job, OUT)), 0, count, values)
+    store(stream(operand.storage, address if is_packed else buffer), 0, count, values)
     if operand.itemsize and not is_packed:
-        copy_spaced(Spaced(_buffer(job, OUT), operand.itemsize), Spaced(address, step), count, operand.itemsize, False)
+        copy_spaced(Spaced(buffer, operand.itemsize), Spaced(address, step), count, operand.itemsize, False)
 
 
 @kernel
-def load_per_row(job: Job, tile: Tile, group: int, operand: Any) -> Vec:
+def load_per_row(job: Job, tile: Tile, lane: int, operand: Any) -> Vec:
     """Zeros if the call lacks that operand."""
-    count, address = group_size(job, tile, group), group_at(job, tile, group, operand.slot)
-    step = stride(job, ACROSS, operand.slot)
+    count, address = rows_from(job, tile, lane), per_row_address(job, tile, lane, operand.slot)
+    step, buffer = stride(job, ACROSS, operand.slot), buffer_of(job, OUT)
     if operand.itemsize and step == 0:
         return spread_lane(load(job.lanes, stream(operand.storage, address), 0, 1), 0)
     if operand.itemsize and step != operand.itemsize:
-        copy_spaced(Spaced(_buffer(job, OUT), operand.itemsize), Spaced(address, step), count, operand.itemsize, True)
-        address = _buffer(job, OUT)
+        copy_spaced(Spaced(buffer, operand.itemsize), Spaced(address, step), count, operand.itemsize, True)
+        address = buffer
     return load(job.lanes, stream(operand.storage, address), 0, count)
 
 
 @kernel
-def group_size(job: Job, tile: Tile, group: int) -> int:
-    return min(job.width, tile.rows - group * job.width)
+def rows_from(job: Job, tile: Tile, lane: int) -> int:
+    """How many lanes of the vector that begins at `lane` hold a row."""
+    return min(job.width, tile.rows - _place(job, tile, lane)[1])
 
 
 @kernel
-def group_at(job: Job, tile: Tile, group: int, slot: int) -> int:
-    """Where a group's values begin, in an operand that has one for each row."""
-    return _origin(job, slot, tile.outer) + (tile.first_row + group * job.width) * stride(job, ACROSS, slot)
+def per_row_address(job: Job, tile: Tile, lane: int, slot: int) -> int:
+    """Of a lane's value, in an operand that has one for each row."""
+    inner, row = _place(job, tile, lane)
+    offset = (tile.first_row + row) * stride(job, ACROSS, slot) + inner * stride(job, FOLD, slot)
+    return _origin(job, slot, tile.outer) + offset
 
 
 @kernel
 def address_of(job: Job, tile: Tile, slot: int, row: int, position: int) -> int:
     """Right for an operand that is not gathered."""
-    along = (tile.start + position) * stride(job, ALONG, slot)
-    return tile.origins[slot] + row_offset(job, slot, row) + along
+    return tile.origins[slot] + row * row_step(job, slot) + (tile.start + position) * stride(job, ALONG, slot)
 
 
 @kernel
-def row_offset(job: Job, slot: int, row: int) -> int:
-    offset = row * stride(job, ACROSS, slot)
-    return offset + row // _size(job, FOLD) * stride(job, FOLD, slot) if job.is_folded else offset
+def row_step(job: Job, slot: int) -> int:
+    return job.block * stride(job, ALONG, slot) if job.is_split else stride(job, ACROSS, slot)
 
 
 @kernel
@@ -138,7 +171,7 @@ def stride(job: Job, axis: int, slot: int) -> int:
 
 
 @kernel
-def _size(job: Job, axis: int) -> int:
+def axis_size(job: Job, axis: int) -> int:
     return stride(job, axis, -1)
 
 
@@ -153,13 +186,19 @@ def _offset(job: Job, slot: int, first_axis: int, rank: int, index: int) -> int:
     """Where the element with a flat `index` over `rank` axes lies."""
     offset, last_axis = 0, first_axis + rank - 1
     for axis in range(first_axis, last_axis):
-        index, remainder = divmod(index, _size(job, axis))
+        index, remainder = divmod(index, axis_size(job, axis))
         offset += remainder * stride(job, axis, slot)
     return offset + index * stride(job, last_axis, slot)
 
 
 @kernel
-def _buffer(job: Job, slot: int) -> int:
+def _place(job: Job, tile: Tile, lane: int) -> tuple[int, int]:
+    """A lane's step along the fold, and its row."""
+    return divmod(lane, padded_rows(job, tile)) if job.is_folded else (0, lane)
+
+
+@kernel
+def buffer_of(job: Job, slot: int) -> int:
     return job.scratch + slot * BUFFER_BYTES
 
 
@@ -168,41 +207,30 @@ def _packed(job: Job, tile: Tile, slot: int, row: int, position: int, count: int
     if not job.gathered[slot]:
         return address_of(job, tile, slot, row, position)
     if slot != OUT or job.blends:
-        _copy_line(
-            job,
-            slot,
-            tile.origins[slot] + row * stride(job, ACROSS, slot),
-            tile.start + position,
-            count,
-            True,
-        )
-    return _buffer(job, slot)
-
-
-@subroutine
-def _copy_line(job: Job, slot: int, row_address: int, position: int, count: int, inwards: bool) -> None:
-    """Copy a line into the slot's buffer, or out of it."""
-    buffer, across = _buffer(job, slot), stride(job, ACROSS, slot)
-    if not job.tiling.spans_positions:
-        address = row_address + _offset(job, slot, ALONG, job.along_rank, position)
-        piece = _size(job, FOLD) if job.is_folded and stride(job, FOLD, slot) else 1
-        pieces = Spaced(address, piece * across + stride(job, FOLD, slot))
-        _copy_pieces(job, slot, buffer, pieces, count // piece if job.is_folded else count, piece, inwards)
-        return
-    piece = 1 if job.tiling.is_along else job.rows
-    end = position + count // piece
-    while position < end:
-        pieces = Spaced(row_address + _offset(job, slot, ALONG, job.along_rank, position), stride(job, ALONG, slot))
-        count = min(end - position, _size(job, ALONG) - position % _size(job, ALONG))
-        _copy_pieces(job, slot, buffer, pieces, count, piece, inwards)
-        buffer, position = buffer + count * piece * job.itemsizes[slot], position + count
+        copy_line(job, tile, slot, buffer_of(job, slot), row, position, count, True)
+    return buffer_of(job, slot)
 
 
 @kernel
-def _copy_pieces(job: Job, slot: int, buffer: int, pieces: Spaced, count: int, piece: int, inwards: bool) -> None:
-    """A piece is one position of neighbouring rows. Unless it is packed, each of its rows is copied in turn."""
-    itemsize, across = job.itemsizes[slot], stride(job, ACROSS, slot)
-    size = piece * itemsize if across == itemsize else itemsize
-    for row in range(1 if across == itemsize else piece):
-        packed = Spaced(buffer + row * itemsize, piece * itemsize)
-        copy_spaced(packed, Spaced(pieces.address + row * across, pieces.step), count, size, inwards)
+def copy_line(job: Job, tile: Tile, slot: int, buffer: int, row: int, position: int, count: int, inwards: bool) -> None:
+    """Into a buffer, or out of it: so many rows of one position, or positions of one row, as the tiling has it."""
+    address, position = tile.origins[slot] + row * stride(job, ACROSS, slot), tile.start + position
+    if job.tiling.is_along:
+        _copy_positions(job, slot, buffer, address, position + row * job.block * job.is_split, count, inwards)
+    else:
+        rows = Spaced(address + _offset(job, slot, ALONG, job.along_rank, position), stride(job, ACROSS, slot))
+        copy_spaced(Spaced(buffer, job.itemsizes[slot]), rows, count, job.itemsizes[slot], inwards)
+
+
+@subroutine
+def _copy_positions(job: Job, slot: int, buffer: int, address: int, position: int, count: int, inwards: bool) -> None:
+    """Each position is a piece as long as the fold. Unless that is packed, its elements are copied in turn."""
+    itemsize, piece, end = job.itemsizes[slot], fold_size(job), position + count
+    size = piece * itemsize if stride(job, FOLD, slot) == itemsize else itemsize
+    while position < end:
+        start = address + _offset(job, slot, ALONG, job.along_rank, position)
+        count = min(end - position, axis_size(job, ALONG) - position % axis_size(job, ALONG))
+        for inner in range(1 if size > itemsize else piece):
+            pieces = Spaced(start + inner * stride(job, FOLD, slot), stride(job, ALONG, slot))
+            copy_spaced(Spaced(buffer + inner * itemsize, piece * itemsize), pieces, count, size, inwards)
+        buffer, position = buffer + count * piece * itemsize, position + count

@@ -1,8 +1,11 @@
 """The ops. Each `conclude`s a few numbers from a row's summary, and with them `finish`es each element."""
 
+from typing import NamedTuple
+
 from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.kernels.elementary import Frame, exponent_of, frame_at, power_of_two
+from halfmax.cpu.kernels.elementary import Frame, change_of_frame, exp_in, exponent_of, frame_at, frame_of, power_of_two
 from halfmax.cpu.kernels.exact import rounded, two_sum
+from halfmax.cpu.kernels.op import Op, Reduction
 from halfmax.cpu.kernels.score_gradient import ScoreGradient
 from halfmax.cpu.kernels.scores import Scores, ScoresWithCross, ScoresWithEntropy
 from halfmax.cpu.kernels.statistics import (
@@ -10,113 +13,150 @@ from halfmax.cpu.kernels.statistics import (
     Both,
     Exponentials,
     Gradients,
-    JointSummary,
     log_of_sum,
     log_probability,
     nan_if_infinite,
-    split,
 )
-from halfmax.cpu.kernels.tables import Conclusion, Summary, only
+from halfmax.cpu.kernels.tables import Summaries, Summary
 from halfmax.cpu.kernels.weighted import WeightedLogMagnitude, WeightedLogSumExp, WeightedSign
 from halfmax.cpu.vectors.arithmetic import fma, maximum, minimum, splat, where
 from halfmax.cpu.vectors.jobs import Job
 from halfmax.cpu.vectors.types import Vec
 
 
+class Share(NamedTuple):
+    """What to multiply an exponential in the frame by, and a factor for `dy` or for the result."""
+
+    value: Vec
+    factor: Vec
+    frame: Frame
+
+
 class Softmax(Exponentials):
-    omits_peak = False
-    left_out = 0.0
+    overlaps = True
+    conclusion = Share
 
     @kernel
-    def conclude(job: Job, summary: Summary, upstream: Vec) -> Conclusion:
-        offset, shift = frame_at(job, summary.level)
-        return Conclusion(_reciprocal(job, summary), offset, shift, upstream)
+    def conclude(job: Job, summary: Summary, upstream: Vec) -> Share:
+        return _share(job, summary, _reciprocal(job, summary), upstream)
 
     @kernel
-    def finish(job: Job, row: Conclusion, x: Vec, _: Vec) -> Vec:
+    def for_part(job: Job, row: Share, summary: Summary) -> Share:
+        return _share_of_part(job, row, summary)
+
+    @kernel
+    def finish(job: Job, row: Share, x: Vec, _: Vec) -> Vec:
         return row.value * _term(job, row, x)
 
 
+class Logarithm(NamedTuple):
+    peak_times_headroom: Vec
+    log_sum: Vec
+
+
 class LogSoftmax(Exponentials):
-    omits_peak = True
+    conclusion = Logarithm
+    omits_top = True
     left_out = -float("inf")
 
     @kernel
-    def conclude(job: Job, summary: Summary, _: Vec) -> Conclusion:
-        value = log_of_sum(job, summary) + nan_if_infinite(summary.level)
-        return Conclusion(value, summary.level * job.headroom, value, value)
+    def conclude(job: Job, summary: Summary, _: Vec) -> Logarithm:
+        return Logarithm(summary.level * job.headroom, log_of_sum(job, summary) + nan_if_infinite(summary.level))
 
     @kernel
-    def finish(job: Job, row: Conclusion, x: Vec, _: Vec) -> Vec:
-        return log_probability(job, x, row.level, row.value)
+    def finish(job: Job, row: Logarithm, x: Vec, _: Vec) -> Vec:
+        return log_probability(job, x, row.peak_times_headroom, row.log_sum)
 
 
-class LogSumExp(Exponentials):
-    omits_peak = True
+class LogSumExp(Reduction, Exponentials):
+    omits_top = True
 
     @kernel
-    def conclude(job: Job, summary: Summary, _: Vec) -> Conclusion:
+    def conclude(job: Job, summary: Summary, _: Vec) -> Vec:
         rest = log_of_sum(job, summary)
-        return only(where(rest == 0.0, summary.level, summary.level + rest))  # Adding 0 would flush a subnormal.
+        return where(rest == 0.0, summary.level, summary.level + rest)  # Adding 0 would flush a subnormal.
+
+
+class Total(NamedTuple):
+    """A sum at its level, and the way back from that."""
+
+    value: Vec
+    level: Vec
+    per_level: Vec
 
 
 class SoftmaxBackward(Gradients):
+    conclusion = Total
+
     @kernel
     def weighted(y: Vec, dy: Vec) -> Vec:
         return y * dy
 
     @kernel
-    def conclude(job: Job, summary: Summary, _: Vec) -> Conclusion:
-        return Conclusion(rounded(summary.high, summary.low), summary.level, _inverse(summary.level), summary.level)
+    def conclude(job: Job, summary: Summary, _: Vec) -> Total:
+        return Total(rounded(summary.high, summary.low), summary.level, _inverse(summary.level))
 
     @kernel
-    def finish(job: Job, row: Conclusion, y: Vec, dy: Vec) -> Vec:
-        return y * fma(dy, row.factor, -row.value) * row.shift if job.may_overflow else y * (dy - row.value)
+    def finish(job: Job, row: Total, y: Vec, dy: Vec) -> Vec:
+        return y * fma(dy, row.level, -row.value) * row.per_level if job.may_overflow else y * (dy - row.value)
+
+
+class ScaledTotal(NamedTuple):
+    """A sum, whose exponent is in the frame; and the y at which an exponential in that frame overflows."""
+
+    total: Total
+    overflowing: Vec
+    frame: Frame
 
 
 class LogSoftmaxBackward(Gradients):
-    sums_first = False
+    conclusion = ScaledTotal
 
     @kernel
     def weighted(y: Vec, dy: Vec) -> Vec:
         return dy
 
     @kernel
-    def conclude(job: Job, summary: Summary, _: Vec) -> Conclusion:
+    def conclude(job: Job, summary: Summary, _: Vec) -> ScaledTotal:
         # The sum's exponent moves into exp(y), which then overflows or vanishes only if the product does.
         total = rounded(summary.high, summary.low)
         shift = minimum(job.bias - 1.0, maximum(1.0 - job.bias, 1.0 - exponent_of(job, abs(total))))
+        mantissa = Total(-total * power_of_two(job, shift), summary.level, _inverse(summary.level))
         overflowing = (shift + (job.bias + 1.0)) * job.per_rate
-        return Conclusion(-total * power_of_two(job, shift), overflowing, shift, summary.level)
+        return ScaledTotal(mantissa, overflowing, frame_of(job, splat(job.lanes, 0.0), shift))
 
     @kernel
-    def finish(job: Job, row: Conclusion, y: Vec, dy: Vec) -> Vec:
-        scaled_exp = job.exp(job, minimum(row.level, y), Frame(splat(job.lanes, 0.0), row.shift))
-        return _restored(job, row, fma(scaled_exp, row.value, _levelled(job, row, dy)))
+    def finish(job: Job, row: ScaledTotal, y: Vec, dy: Vec) -> Vec:
+        scaled_exp, total = job.exp(job, minimum(row.overflowing, y), row.frame), row.total
+        return _added_at_level(job, scaled_exp, total.value, dy, total.level, total.per_level)
 
 
 class LogSoftmaxGradient(Both):
     """dy - softmax(x) * sum(dy): the backward op, from the logits."""
 
     parts = (Softmax, LogSoftmaxBackward)
+    conclusion = Share
 
     @kernel
-    def conclude(job: Job, summary: JointSummary, _: Vec) -> Conclusion:
-        exponentials, gradients = split(summary)
-        offset, shift = frame_at(job, exponentials.level)
+    def conclude(job: Job, summary: Summaries, _: Vec) -> Share:
+        exponentials, gradients = summary
         value = -rounded(gradients.high, gradients.low) * _reciprocal(job, exponentials)
-        return Conclusion(value, offset, shift, gradients.level)
+        return _share(job, exponentials, value, gradients.level)
 
     @kernel
-    def finish(job: Job, row: Conclusion, x: Vec, dy: Vec) -> Vec:
-        return _restored(job, row, fma(_term(job, row, x), row.value, _levelled(job, row, dy)))
+    def for_part(job: Job, row: Share, summary: Summaries) -> Share:
+        return _share_of_part(job, row, summary.first)
+
+    @kernel
+    def finish(job: Job, row: Share, x: Vec, dy: Vec) -> Vec:
+        return _added_at_level(job, _term(job, row, x), row.value, dy, row.factor, _inverse(row.factor))
 
 
 class LogSumExpGradient(Softmax):
     """softmax(x) times its row's upstream gradient."""
 
     @kernel
-    def finish(job: Job, row: Conclusion, x: Vec, _: Vec) -> Vec:
+    def finish(job: Job, row: Share, x: Vec, _: Vec) -> Vec:
         return row.value * _term(job, row, x) * row.factor
 
 
@@ -131,19 +171,26 @@ def _reciprocal(job: Job, summary: Summary) -> Vec:
 
 
 @kernel
-def _term(job: Job, row: Conclusion, x: Vec) -> Vec:
+def _term(job: Job, row: Share, x: Vec) -> Vec:
     """Where terms are kept, a finisher is given them in place of x."""
-    return x if job.keeps_terms else job.exp(job, x, Frame(row.level, row.shift))
+    return x if job.keeps_terms else exp_in(job, x, row.frame)
 
 
 @kernel
-def _levelled(job: Job, row: Conclusion, dy: Vec) -> Vec:
-    return dy * row.factor if job.may_overflow else dy
+def _share(job: Job, summary: Summary, value: Vec, factor: Vec) -> Share:
+    # The terms of a short row are all kept, so nothing will ask for their frame.
+    return Share(value, factor, frame_at(job, summary.level) if job.is_long else Frame(value, value, value, value))
 
 
 @kernel
-def _restored(job: Job, row: Conclusion, result: Vec) -> Vec:
-    return result * _inverse(row.factor) if job.may_overflow else result
+def _share_of_part(job: Job, row: Share, summary: Summary) -> Share:
+    return Share(row.value * change_of_frame(job, frame_at(job, summary.level), row.frame), row.factor, row.frame)
+
+
+@kernel
+def _added_at_level(job: Job, a: Vec, b: Vec, dy: Vec, level: Vec, per_level: Vec) -> Vec:
+    """dy + a * b / level."""
+    return fma(a, b, dy * level) * per_level if job.may_overflow else fma(a, b, dy)
 
 
 @kernel
@@ -151,7 +198,7 @@ def _inverse(level: Vec) -> Vec:
     return where(level < 1.0, HUGE, 1.0)
 
 
-OPS = {
+OPS: dict[str, type[Op]] = {
     "softmax": Softmax,
     "log_softmax": LogSoftmax,
     "logsumexp": LogSumExp,

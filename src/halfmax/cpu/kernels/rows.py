@@ -4,105 +4,199 @@ Each pass goes over all the tile's rows before the next begins, so that they are
 logarithms and reciprocals are taken in one vector.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.job import KEPT_AT, STAGE_AT
+from halfmax.cpu.job import FIRST, KEPT_AT, OUT, SECOND, STAGE_AT
 from halfmax.cpu.kernels.exact import add_to_wide
-from halfmax.cpu.kernels.operands import Tile, close_line, open_line
-from halfmax.cpu.kernels.runs import Upcoming, run_finish, run_peak, run_sum, upcoming_at
-from halfmax.cpu.kernels.tables import recall_for_rows
+from halfmax.cpu.kernels.lines import Upcoming, ask_for, finish_at, level_at, sweep, term_at
+from halfmax.cpu.kernels.operands import Line, Tile, address_of, close_line, earlier_of, open_line
+from halfmax.cpu.kernels.tables import CONCLUSION, HIGH, LEVEL, LOW, SCALE, TOP, Scale, note, recall_for_row
 from halfmax.cpu.vectors.arithmetic import maximum, splat
+from halfmax.cpu.vectors.codes import extremes_of_codes
 from halfmax.cpu.vectors.jobs import Job
-from halfmax.cpu.vectors.lanes import evens_and_odds, spread_lane
-from halfmax.cpu.vectors.memory import load, store, stream
-from halfmax.cpu.vectors.types import Stream, Vec
+from halfmax.cpu.vectors.lanes import demoted, max_of_vectors, sum_of_vectors, vectors_of
+from halfmax.cpu.vectors.memory import crossed, load, store, stream
+from halfmax.cpu.vectors.quads import QUAD
+from halfmax.cpu.vectors.types import Lanes, Stream, Vec
+
+
+class _Row(NamedTuple):
+    """What the sum of a row needs, and the finishing of the same row of the earlier tile."""
+
+    line: Line
+    scale: Scale
+    is_far: bool
+    kept: Stream
+    earlier: Line
+    conclusion: Any
+    is_earlier_due: bool
 
 
 class Rows:
-    is_along = spans_positions = True
+    is_along = True
 
     @kernel
     def fetch(job: Job, tile: Tile) -> None:
         """Rows are read where they lie."""
 
     @kernel
-    def peaks(job: Job, tile: Tile, group: int) -> Vec:
+    def peaks(job: Job, tile: Tile) -> None:
         for row in range(tile.rows):
-            peak = run_peak(job, open_line(job, tile, row, 0, tile.length), tile.length)
-            store(_partials(job, 0), row * job.width, job.width, peak)
-        return _fold(job, tile.rows, _larger, 1)[0]
+            _note_partial(job, LEVEL, row, _peak_by_lane(job, open_line(job, tile, row, 0, tile.length), tile.length))
+        for row in range(0, tile.rows, job.width):
+            peaks = _partials(job, LEVEL, row, 0)
+            for lane in range(QUAD, job.width, QUAD):
+                peaks = maximum(peaks, _partials(job, LEVEL, row, lane))
+            note(job, job.summary_column + LEVEL, row, max_of_vectors(peaks))
 
     @kernel
-    def sums(job: Job, tile: Tile, group: int, scale: Any) -> tuple[Vec, Vec, Vec]:
+    def sums(job: Job, tile: Tile, is_far: bool) -> None:
         for row in range(tile.rows):
-            line, kept = open_line(job, tile, row, 0, tile.length), _kept(job, tile, row)
-            sums = run_sum(job, line, tile.length, spread_lane(scale, row), kept, _upcoming(job, tile, row))
-            _note(job, row, sums, 3)
-        return _fold(job, tile.rows, _added, 3)
+            _sum_by_lane(job, tile, row, is_far)
+        for row in range(0, tile.rows, job.width):
+            _fold_sums(job, row)
 
     @kernel
     def finish(job: Job, tile: Tile) -> None:
-        conclusions = recall_for_rows(job, job.lanes, job.conclusion, 0)
         for row in range(tile.rows):
-            line, kept = open_line(job, tile, row, 0, tile.length), _kept(job, tile, row)
-            run_finish(job, line, tile.length, spread_lane(conclusions, row), kept, _upcoming(job, tile, row))
+            given = recall_for_row(job, job.op.conclusion, CONCLUSION, row), _kept(job, tile, row)
+            line = open_line(job, tile, row, 0, tile.length)
+            sweep(job, _finish_step, line, tile.length, job.upcoming_in_finish(job, tile, row), given)
             close_line(job, tile, row, 0, tile.length)
 
 
 @kernel
-def _fold(job: Job, rows: int, combine: Any, members: int) -> tuple[Vec, Vec, Vec]:
-    """From a vector of partial results for each row, to one vector with a lane for each row.
-
-    Each step combines neighbouring lanes, which lets two vectors become one.
-    """
-    lanes_per_row = job.width
-    while rows > 1:
-        for pair in range((rows + 1) // 2):
-            evens, odds = evens_and_odds(_recall(job, 2 * pair), _recall(job, min(2 * pair + 1, rows - 1)))
-            _note(job, pair, combine(job, evens, odds), members)
-        rows, lanes_per_row = (rows + 1) // 2, lanes_per_row // 2
-    folded = _recall(job, 0)
-    while lanes_per_row > 1:
-        evens, odds = evens_and_odds(folded, folded)
-        folded, lanes_per_row = combine(job, evens, odds), lanes_per_row // 2
-    return folded
+def _peak_by_lane(job: Job, line: Line, length: int) -> Vec:
+    """NaN is skipped here, and reaches the result through the sum."""
+    index = length & -job.bundle.width
+    peak = max_of_vectors(job.peaks_of_bundles(job, line, index))
+    while index + job.width <= length:
+        peak = maximum(level_at(job, job.lanes, line, index, job.width), peak)
+        index += job.width
+    if index < length:
+        peak = maximum(level_at(job, job.lanes, line, index, length - index), peak)
+    return peak
 
 
 @kernel
-def _larger(job: Job, a: tuple[Vec, Vec, Vec], b: tuple[Vec, Vec, Vec]) -> tuple[Vec, Vec, Vec]:
-    return maximum(a[0], b[0]), a[1], a[2]
+def peaks_of_levels(job: Job, line: Line, length: int) -> Vec:
+    peaks = splat(job.bundle, job.op.padding)
+    for index in range(0, length, job.bundle.width):
+        peaks = maximum(level_at(job, job.bundle, line, index, job.bundle.width), peaks)
+    return peaks
 
 
 @kernel
-def _added(job: Job, a: tuple[Vec, Vec, Vec], b: tuple[Vec, Vec, Vec]) -> tuple[Vec, Vec, Vec]:
-    high, low = add_to_wide(a[0], a[1] + b[1], b[0]) if job.is_precise else (a[0] + b[0], a[1])
-    return high, low, a[2] + b[2]
+def peaks_of_codes(job: Job, line: Line, length: int) -> Vec:
+    return extremes_of_codes(job.bundle, line.first, length // job.bundle.width)
 
 
 @kernel
-def _note(job: Job, row: int, partials: tuple[Vec, Vec, Vec], members: int) -> None:
-    store(_partials(job, 0), row * job.width, job.width, partials[0])
-    if members > 1 and job.is_precise:
-        store(_partials(job, 1), row * job.width, job.width, partials[1])
-    if members > 1 and job.op.omits_peak:
-        store(_partials(job, 2), row * job.width, job.width, partials[2])
+def _sum_by_lane(job: Job, tile: Tile, row: int, is_far: bool) -> None:
+    length, given = tile.length, _row_at(job, tile, row, is_far)
+    high = low = pending = top = splat(job.lanes, 0.0)
+    index = 0
+    while index + job.bundle.width <= length:
+        _ask_ahead(job, tile, row, index)
+        terms, top = _terms(job, job.bundle, given, index, job.bundle.width, top)
+        # One bundle late, so that the additions need not wait at the end of the exponential's long chain.
+        high, low = _accumulate(job, high, low, pending)
+        pending = sum_of_vectors(terms)
+        index += job.bundle.width
+    high, low = _accumulate(job, high, low, pending)
+    if index < length:
+        tail = splat(job.lanes, 0.0)  # At most four terms, as in a bundle.
+        _ask_ahead(job, tile, row, index)
+        while index + job.width <= length:
+            term, top = _terms(job, job.lanes, given, index, job.width, top)
+            tail, index = tail + term, index + job.width
+        if index < length:
+            term, top = _terms(job, job.lanes, given, index, length - index, top)
+            tail += term
+        high, low = _accumulate(job, high, low, tail)
+    _note_partial(job, HIGH, row, high)
+    if job.is_precise:
+        _note_partial(job, LOW, row, low)
+    if job.op.omits_top:
+        _note_partial(job, TOP, row, top)
 
 
 @kernel
-def _recall(job: Job, row: int) -> tuple[Vec, Vec, Vec]:
-    lanes, index, zeros = job.lanes, row * job.width, splat(job.lanes, 0.0)
-    return (
-        load(lanes, _partials(job, 0), index, job.width),
-        load(lanes, _partials(job, 1), index, job.width) if job.is_precise else zeros,
-        load(lanes, _partials(job, 2), index, job.width) if job.op.omits_peak else zeros,
-    )
+def _fold_sums(job: Job, row: int) -> None:
+    """From a vector of partial sums for each row, to one vector with a lane for each row."""
+    high = low = top = splat(job.lanes, 0.0)
+    for lane in range(0, job.width, QUAD):
+        highs = _partials(job, HIGH, row, lane)
+        if job.is_precise:
+            low += sum_of_vectors(_partials(job, LOW, row, lane))
+            a, b, c, d = vectors_of(highs)
+            high, low = add_to_wide(high, low, a)
+            high, low = add_to_wide(high, low, b)
+            high, low = add_to_wide(high, low, c)
+            high, low = add_to_wide(high, low, d)
+        else:
+            high += sum_of_vectors(highs)
+        if job.op.omits_top:
+            others, top = demoted(_partials(job, TOP, row, lane), top)
+            high, low = _accumulate(job, high, low, sum_of_vectors(others))
+    note(job, job.summary_column + HIGH, row, (high, low, top))
 
 
 @kernel
-def _partials(job: Job, member: int) -> Stream:
-    square = job.width * job.width * job.compute.itemsize
-    return stream(job.compute, job.scratch + STAGE_AT + member * square)
+def _finish_step(job: Job, lanes: Lanes, line: Line, index: int, count: int, given: tuple[Any, Stream]) -> None:
+    finish_at(job, lanes, line, index, count, given[0], given[1])
+
+
+@kernel
+def _row_at(job: Job, tile: Tile, row: int, is_far: bool) -> _Row:
+    line, scale = open_line(job, tile, row, 0, tile.length), recall_for_row(job, Scale, SCALE, row)
+    earlier = open_line(job, earlier_of(tile), row, 0, tile.length) if job.overlaps else line
+    conclusion = recall_for_row(job, job.op.conclusion, CONCLUSION, row)
+    return _Row(line, scale, is_far, _kept(job, tile, row), earlier, conclusion, tile.is_earlier_due)
+
+
+@kernel
+def _terms(job: Job, lanes: Lanes, row: _Row, index: int, count: int, top: Vec) -> tuple[Vec, Vec]:
+    if row.is_earlier_due:
+        job.finish_earlier(job, lanes, row.earlier, index, count, row.conclusion, row.kept)
+    terms = term_at(job, lanes, row.line, index, count, row.scale, row.is_far, row.kept)
+    return demoted(terms, top) if job.op.omits_top else (terms, top)
+
+
+@kernel
+def _ask_ahead(job: Job, tile: Tile, row: int, index: int) -> None:
+    upcoming = next_inputs(job, tile, row)
+    ask_for(job, job.bundle, Upcoming(upcoming.first, upcoming.second, None), index)
+    if not job.is_long:
+        ask_for(job, job.bundle, Upcoming(None, None, stream(job.out, address_of(job, tile, OUT, row, 0))), index)
+    elif job.overlaps:
+        earlier = next_inputs(job, earlier_of(tile), row)
+        ask_for(job, job.bundle, Upcoming(None, None, earlier.out), index)
+        if not job.keeps_terms:
+            ask_for(job, job.bundle, Upcoming(earlier.first, earlier.second, None), index)
+
+
+@kernel
+def _accumulate(job: Job, high: Vec, low: Vec, term: Vec) -> tuple[Vec, Vec]:
+    return add_to_wide(high, low, term) if job.is_precise else (high + term, low)
+
+
+@kernel
+def _note_partial(job: Job, column: int, row: int, values: Vec) -> None:
+    store(stream(job.compute, _partial_address(job, column, row)), 0, job.width, values)
+
+
+@kernel
+def _partials(job: Job, column: int, row: int, lane: int) -> Vec:
+    """Four lanes' partial results, each as a vector with a lane for each row from `row` on."""
+    rows = crossed(job.compute, _partial_address(job, column, row), 4 * job.width * job.compute.itemsize)
+    return load(job.bundle, rows, lane, job.bundle.width)
+
+
+@kernel
+def _partial_address(job: Job, column: int, row: int) -> int:
+    return job.scratch + STAGE_AT + (4 * row + column) * job.width * job.compute.itemsize
 
 
 @kernel
@@ -113,5 +207,14 @@ def _kept(job: Job, tile: Tile, row: int) -> Stream:
 
 
 @kernel
-def _upcoming(job: Job, tile: Tile, row: int) -> Upcoming:
-    return upcoming_at(job, tile, row, 0)
+def next_inputs(job: Job, tile: Tile, row: int) -> Upcoming:
+    """The same row of the next tile."""
+    row += tile.rows
+    first, second = address_of(job, tile, FIRST, row, 0), address_of(job, tile, SECOND, row, 0)
+    out = address_of(job, tile, OUT, row, 0)
+    return Upcoming(stream(job.first, first), stream(job.second, second), stream(job.out, out))
+
+
+@kernel
+def nothing_upcoming(job: Job, tile: Tile, row: int) -> Upcoming:
+    return Upcoming(None, None, None)

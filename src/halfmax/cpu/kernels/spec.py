@@ -5,20 +5,21 @@ from typing import Any, NamedTuple
 from halfmax import coefficients
 from halfmax.cpu.compiler.functions import Kernel
 from halfmax.cpu.job import FIRST, INDEX, MASK, OUT, PER_ROW_SLOTS, SECOND, Storage, Variant
-from halfmax.cpu.kernels import elementary, entries, schedules, teamwork, xla
-from halfmax.cpu.kernels.columns import Columns, Transposed
+from halfmax.cpu.kernels import elementary, entries, lines, schedules, teamwork, xla
+from halfmax.cpu.kernels.columns import Columns
 from halfmax.cpu.kernels.exact import split_fma
 from halfmax.cpu.kernels.ops import OPS
-from halfmax.cpu.kernels.rows import Rows
-from halfmax.cpu.kernels.tables import Conclusion, note_conclusion
-from halfmax.cpu.kernels.thin import Thin
+from halfmax.cpu.kernels.rows import Rows, next_inputs, nothing_upcoming, peaks_of_codes, peaks_of_levels
+from halfmax.cpu.kernels.tables import Summary
+from halfmax.cpu.kernels.transposed import Transposed
 from halfmax.cpu.targets import Target
 from halfmax.cpu.vectors.arithmetic import fma
+from halfmax.cpu.vectors.codes import MINUS_INFINITY
 from halfmax.cpu.vectors.types import Lanes
 from halfmax.formats import FLOAT32, FLOAT64
-from halfmax.ops import PER_ROW_SECOND
+from halfmax.ops import PER_ROW_SECOND, WEIGHTED
 
-TILINGS: dict[str, Any] = {"rows": Rows, "columns": Columns, "transposed": Transposed, "thin": Thin}
+TILINGS: dict[str, Any] = {"rows": Rows, "columns": Columns, "transposed": Transposed}
 
 
 class Slot(NamedTuple):
@@ -33,21 +34,27 @@ class Slot(NamedTuple):
 
 
 class Spec:
-    def __init__(self, variant: Variant, part: Any = None) -> None:
-        self.op: Any = part or OPS[variant.op]
-        self.tiling, self.conclusion = TILINGS[variant.tiling], getattr(self.op, "conclusion", Conclusion)
-        for name, each in zip(("first", "second", "third"), getattr(self.op, "parts", ()), strict=False):
-            keeps_terms = variant.keeps_terms and name == "first"
-            setattr(self, f"{name}_part", Spec(variant._replace(keeps_terms=keeps_terms), each))
-        self.is_long, self.is_folded, self.keeps_terms = variant.is_long, variant.is_folded, variant.keeps_terms
+    def __init__(self, variant: Variant, part: int | None = None) -> None:
+        """The spec of a variant's op, or of one of its parts."""
+        whole = OPS[variant.op]
+        self.op = whole if part is None else whole.parts[part]
+        self.summary_column = len(Summary._fields) * (part or 0)
+        parts = [Spec(variant, each) for each in range(len(self.op.parts))]
+        self.first_part, self.second_part, self.third_part = (*parts, None, None, None)[:3]
+        self.tiling = TILINGS[variant.tiling]
+        self.is_long, self.is_folded, self.is_split = variant.is_long, variant.is_folded, variant.is_split
+        self.keeps_terms = variant.keeps_terms and not part
         self.scales, self.blends = variant.scales, variant.blends
-        self.sums, self.reduces = hasattr(self.op, "summarize"), not hasattr(self.op, "finish")
-        self.schedule = getattr(self.op, "schedule", schedules.long_rows if variant.is_long else schedules.short_rows)
-        self.summarize_blocks = getattr(self.tiling, "summarize_blocks", schedules.summarize_block)
-        self.take_conclusion = getattr(self.op, "deliver", schedules.store_result) if self.reduces else note_conclusion
-        self.finish = schedules.nothing if self.reduces else self.tiling.finish
+        self.schedule = whole.schedule or (schedules.long_rows if variant.is_long else schedules.short_rows)
+        self.has_full_result = not whole.reduces
+        # Long rows are read again, and finishing them needs no transposing.
+        finisher = Rows if variant.is_long and self.tiling is Transposed and not variant.is_folded else self.tiling
+        self.finish = finisher.finish if self.has_full_result else schedules.nothing
+        self.overlaps = variant.overlaps and whole.overlaps
+        self.finish_earlier = lines.finish_at if self.overlaps else lines.never_finish
+        self.upcoming_in_finish = next_inputs if variant.is_long else nothing_upcoming
         self.cap = elementary.capped if variant.caps else elementary.uncapped
-        self.cap_on_reading = self.cap if self.sums else elementary.uncapped  # A gradient needs the slope too.
+        self.cap_on_reading = self.cap if self.op.sums else elementary.uncapped  # A gradient needs the slope too.
 
         storages = dict(enumerate(variant.storages))
         self.first, second, mask, self.out = variant.storages[:INDEX]
@@ -62,6 +69,9 @@ class Spec:
         self.flag_storage = Storage("bool", 1)
         self.gathered = variant.gathered
         self.may_overflow = any(each and each.name != "float16" for each in (self.first, self.second))
+        is_short_float = self.first and self.first.name in MINUS_INFINITY and not self.first.swapped
+        are_levels_stored = not (self.mask or variant.caps or variant.op in WEIGHTED)
+        self.peaks_of_bundles = peaks_of_codes if is_short_float and are_levels_stored else peaks_of_levels
 
         compute = FLOAT32 if variant.compute_bits == 32 else FLOAT64
         self.compute = Storage(compute.name, compute.itemsize)
@@ -74,6 +84,8 @@ class Spec:
         """Adding it rounds to a whole number, and leaves that number in the lowest bits."""
 
         self.is_precise = variant.is_precise
+        self.plain_terms = 3 if self.is_precise else 16
+        """How many terms a lane may add up in the compute format, before their sum joins the wide one."""
         narrow_exp = elementary.narrow_exp_avx512 if variant.target.is_avx512 else elementary.narrow_exp
         self.exp = elementary.precise_exp if self.is_precise else narrow_exp
         self.exact_fma = fma if variant.target.has_fma else split_fma

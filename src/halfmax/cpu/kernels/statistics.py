@@ -1,46 +1,49 @@
-"""The kinds of row statistics. In every vector here, each lane is another row."""
-
-from typing import NamedTuple
+"""The kinds of row statistics. `summarize` leaves a summary of each of a tile's rows in the table."""
 
 from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.kernels.elementary import Frame, change_of_frame, finite, frame_at, log1p
+from halfmax.cpu.kernels.elementary import change_of_frame, finite, frame_at, log1p
 from halfmax.cpu.kernels.exact import add_to_wide, add_wide
-from halfmax.cpu.kernels.operands import Tile
-from halfmax.cpu.kernels.tables import Summary
+from halfmax.cpu.kernels.op import Op
+from halfmax.cpu.kernels.operands import Tile, following, lane_count, rows_from
+from halfmax.cpu.kernels.tables import HIGH, LEVEL, SCALE, Scale, Summaries, Summary, note, recall
 from halfmax.cpu.vectors.arithmetic import fma, maximum, minimum, splat, where
 from halfmax.cpu.vectors.jobs import Job, as_part
-from halfmax.cpu.vectors.lanes import all_true
+from halfmax.cpu.vectors.lanes import all_true, first_lanes
 from halfmax.cpu.vectors.types import Vec
 
 HUGE = 2.0**64
 
 
-class Exponentials:
+class Exponentials(Op):
     """The level is the maximum, and the sum is of exponentials in its frame.
 
-    If the op `omits_peak`, one maximum stays out of the sum, so that the rest cannot round away beside it.
+    A tile is *far* if a frame has an offset. Most are not, and their terms are spared the subtraction.
     """
 
+    has_peaks = True
     padding = -float("inf")
-    sums_first = True
-    summary: type = Summary
 
     @kernel
     def level(job: Job, x: Vec, _: Vec) -> Vec:
         return x
 
     @kernel
-    def summarize(job: Job, tile: Tile, group: int) -> Summary:
-        peak = job.tiling.peaks(job, tile, group)
-        frame = frame_at(job, peak)
-        high, low, ties = job.tiling.sums(job, tile, group, (peak, frame))
-        if job.op.omits_peak:
-            high, low = add_to_wide(high, low, (ties - 1.0) * job.exp(job, minimum(job.largest, peak), frame))
-        return Summary(peak, high, low)
+    def summarize(job: Job, tile: Tile) -> None:
+        job.tiling.peaks(job, tile)
+        is_far = False
+        for lane in range(0, lane_count(job, tile), job.width):
+            peak = recall(job, job.lanes, job.summary_column + LEVEL, lane)
+            frame = frame_at(job, peak)
+            note(job, SCALE, lane, Scale(finite(job, peak), frame))
+            if not all_true(frame.offset == 0.0):
+                is_far |= not all_true(_of_rows(job, tile, lane, frame.offset) == 0.0)
+        job.tiling.sums(job, tile, is_far)
 
     @kernel
-    def term(job: Job, scale: tuple[Vec, Frame], x: Vec, _: Vec) -> Vec:
-        return job.exp(job, x, scale[1])
+    def term(job: Job, scale: Scale, is_far: bool, x: Vec, _: Vec) -> Vec:
+        if is_far:  # Beside +inf the sum stays a number, unless the row has a NaN.
+            x = minimum(job.largest, x) - scale.frame.offset
+        return job.exp(job, x, scale.frame)
 
     @kernel
     def merge(job: Job, a: Summary, b: Summary) -> Summary:
@@ -49,25 +52,19 @@ class Exponentials:
         for_a = change_of_frame(job, frame_at(job, a.level), frame)
         for_b = change_of_frame(job, frame_at(job, b.level), frame)
         high, low = b.high * for_b, b.low * for_b
-        if job.op.omits_peak:
-            runner_up = minimum(job.largest, minimum(a.level, b.level))
-            high, low = add_to_wide(high, low, job.exp(job, runner_up, frame))
+        if job.op.omits_top:
+            high, low = add_to_wide(high, low, minimum(a.top * for_a, b.top * for_b))
         high, low = add_wide(a.high * for_a, a.low * for_a, high, low)
-        return Summary(peak, high, low)
-
-
-@kernel
-def at_peak(job: Job, peak: Vec) -> Vec:
-    """The peak's exponential in its own frame."""
-    return job.exp(job, finite(job, peak), frame_at(job, peak))
+        return Summary(peak, high, low, maximum(a.top * for_a, b.top * for_b))
 
 
 @kernel
 def rest_of(job: Job, summary: Summary) -> tuple[Vec, Vec]:
-    """The wide sum of exp(x - max), from a summary that omits the peak."""
-    top = at_peak(job, summary.level)
-    rest = summary.high / top
-    return rest, (job.exact_fma(-rest, top, summary.high) + summary.low) / top
+    """The wide sum of exp(x - max), from a summary that omits the top."""
+    top = maximum(summary.top, 0.5)  # It is less only if the row is all -inf.
+    per_top = 1.0 / top
+    rest = summary.high * per_top
+    return rest, (job.exact_fma(-rest, top, summary.high) + summary.low) * per_top
 
 
 @kernel
@@ -87,70 +84,69 @@ def nan_if_infinite(peak: Vec) -> Vec:
     return peak - peak
 
 
-class Gradients:
-    """The sum is of `weighted(y, dy * level)`. The level is 1, or tiny where the sum might overflow."""
+class Gradients(Op):
+    """The sum is of `weighted(y, dy * level)`. The level is 1, or in a *far* tile tiny where sums may overflow."""
 
-    padding = left_out = 0.0
-    summary = Summary
-    sums_first = True
-    """Whether the sum depends on the first input."""
-    omits_peak = False
+    overlaps = True
+    prefetches = False
 
     @kernel
-    def summarize(job: Job, tile: Tile, group: int) -> Summary:
-        level = splat(job.lanes, 1.0)
-        high, low, _ = job.tiling.sums(job, tile, group, (level,))
-        if job.may_overflow and not all_true(abs(high) < HUGE):
-            level = where(abs(high) < HUGE, 1.0, 1 / HUGE)
-            high, low, _ = job.tiling.sums(job, tile, group, (level,))
-        return Summary(level, high, low)
+    def summarize(job: Job, tile: Tile) -> None:
+        is_far = False
+        while True:
+            job.tiling.sums(job, tile, is_far)
+            if is_far or not _note_levels(job, tile):
+                return
+            tile, is_far = following(tile, tile, False), True
 
     @kernel
-    def term(job: Job, scale: tuple[Vec], y: Vec, dy: Vec) -> Vec:
-        return job.op.weighted(y, dy * scale[0])
+    def term(job: Job, scale: Scale, is_far: bool, y: Vec, dy: Vec) -> Vec:
+        if job.may_overflow and is_far:
+            dy = dy * scale.level
+        return job.op.weighted(y, dy)
 
     @kernel
     def merge(job: Job, a: Summary, b: Summary) -> Summary:
         level = minimum(a.level, b.level)
         for_a, for_b = where(level < a.level, 1 / HUGE, 1.0), where(level < b.level, 1 / HUGE, 1.0)
         high, low = add_wide(a.high * for_a, a.low * for_a, b.high * for_b, b.low * for_b)
-        return Summary(level, high, low)
+        return Summary(level, high, low, level)
 
 
-class JointSummary(NamedTuple):
-    level: Vec
-    high: Vec
-    low: Vec
-    gradient_level: Vec
-    gradient_high: Vec
-    gradient_low: Vec
+@kernel
+def _note_levels(job: Job, tile: Tile) -> bool:
+    """Returns whether any is not 1."""
+    least = splat(job.lanes, 1.0)
+    for lane in range(0, lane_count(job, tile), job.width):
+        level = splat(job.lanes, 1.0)
+        if job.may_overflow:
+            total = _of_rows(job, tile, lane, recall(job, job.lanes, job.summary_column + HIGH, lane))
+            level = where(abs(total) < HUGE, 1.0, 1 / HUGE)
+            note(job, SCALE, lane, level)
+        note(job, job.summary_column + LEVEL, lane, level)
+        least = minimum(least, level)
+    return not all_true(least == 1.0)
 
 
-class Both:
+@kernel
+def _of_rows(job: Job, tile: Tile, lane: int, values: Vec) -> Vec:
+    """With 0 in the lanes that hold no row."""
+    return where(first_lanes(job.lanes, rows_from(job, tile, lane)), values, 0.0)
+
+
+class Both(Op):
     """The statistics of an op's two `parts`: exponentials of the first input, and a sum of the second."""
 
     padding = -float("inf")
-    left_out = 0.0
-    sums_first = True
-    summary = JointSummary
+    summary = Summaries
 
     @kernel
-    def summarize(job: Job, tile: Tile, group: int) -> JointSummary:
+    def summarize(job: Job, tile: Tile) -> None:
         first, second = as_part(job, job.first_part), as_part(job, job.second_part)
-        return _joined(first.op.summarize(first, tile, group), second.op.summarize(second, tile, group))
+        first.op.summarize(first, tile)
+        second.op.summarize(second, tile)
 
     @kernel
-    def merge(job: Job, a: JointSummary, b: JointSummary) -> JointSummary:
+    def merge(job: Job, a: Summaries, b: Summaries) -> Summaries:
         first, second = as_part(job, job.first_part), as_part(job, job.second_part)
-        (a_first, a_second), (b_first, b_second) = split(a), split(b)
-        return _joined(first.op.merge(first, a_first, b_first), second.op.merge(second, a_second, b_second))
-
-
-@kernel
-def split(joint: JointSummary) -> tuple[Summary, Summary]:
-    return Summary(joint[0], joint[1], joint[2]), Summary(joint[3], joint[4], joint[5])
-
-
-@kernel
-def _joined(a: Summary, b: Summary) -> JointSummary:
-    return JointSummary(a.level, a.high, a.low, b.level, b.high, b.low)
+        return Summaries(first.op.merge(first, a.first, b.first), second.op.merge(second, a.second, b.second))

@@ -1,15 +1,18 @@
-"""Per-row numbers that wait in scratch between passes. In every vector here, each lane is another row."""
+"""Per-row numbers that wait in scratch between passes. In every vector here, each lane is another row.
+
+A thread's table has a column for each number. It holds the tile at hand, and can be read from any lane.
+"""
 
 from typing import Any, NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.job import CONCLUSIONS_AT, MOST_NUMBERS_PER_ROW, MOST_TILE_ROWS, SUMMARIES_AT
-from halfmax.cpu.kernels.operands import Tile, group_count
+from halfmax.cpu.job import MOST_NUMBERS_PER_ROW, SUMMARIES_AT, TABLE_PITCH, TABLES_AT
+from halfmax.cpu.kernels.elementary import Frame
+from halfmax.cpu.kernels.operands import Tile, lane_count
 from halfmax.cpu.vectors.jobs import Job
-from halfmax.cpu.vectors.memory import load_record, store_record, stream
+from halfmax.cpu.vectors.lanes import spread_lane
+from halfmax.cpu.vectors.memory import load, load_record, store_record, stream
 from halfmax.cpu.vectors.types import Lanes, Stream, Vec
-
-_PITCH = MOST_TILE_ROWS + 64  # Not a power of two, which would put all of a row's numbers in one cache set.
 
 
 class Summary(NamedTuple):
@@ -18,58 +21,75 @@ class Summary(NamedTuple):
     level: Vec
     high: Vec
     low: Vec
+    top: Vec
+    """If the op `omits_top`, the largest term, which is then not in the sum."""
 
 
-class Conclusion(NamedTuple):
-    """What an op's finisher needs to know of a whole row. For a reduction, `value` is the result."""
+class Summaries(NamedTuple):
+    """Of an op with two parts."""
 
-    value: Vec
+    first: Summary
+    second: Summary
+
+
+class Scale(NamedTuple):
+    """What a row's terms are measured against."""
+
     level: Vec
-    shift: Vec
-    factor: Vec
+    frame: Frame
+
+
+LEVEL, HIGH, LOW, TOP = range(4)
+"""The columns of a summary, from its part's `job.summary_column` on."""
+PENDING = MOST_NUMBERS_PER_ROW
+SCALE = PENDING + 1
+CONCLUSION = 2 * MOST_NUMBERS_PER_ROW
 
 
 @kernel
-def only(value: Vec) -> Conclusion:
-    return Conclusion(value, value, value, value)
+def note(job: Job, column: int, lane: int, record: Any) -> None:
+    """A vector, or a record of them."""
+    store_record(_column(job, column), lane, TABLE_PITCH, record)
 
 
 @kernel
-def note_for_part(job: Job, unit: Tile, part: int, group: int, record: Any) -> None:
+def recall(job: Job, lanes: Lanes, column: int, lane: int) -> Vec:
+    return load(lanes, _column(job, column), lane, lanes.width)
+
+
+@kernel
+def recall_record(job: Job, lanes: Lanes, kind: Any, column: int, lane: int) -> Any:
+    return load_record(lanes, kind, _column(job, column), lane, TABLE_PITCH)
+
+
+@kernel
+def recall_for_row(job: Job, kind: Any, column: int, row: int) -> Any:
+    """One row's record, in every lane."""
+    return spread_lane(recall_record(job, job.lanes, kind, column, row), 0)
+
+
+@kernel
+def note_conclusion(job: Job, lane: int, conclusion: Any) -> None:
+    note(job, CONCLUSION, lane, spread_lane(conclusion, 0) if job.is_split else conclusion)
+
+
+@kernel
+def note_for_part(job: Job, unit: Tile, part: int, lane: int, record: Any) -> None:
     """Keep a summary or a conclusion where all of a unit's threads can find it."""
-    store_record(_part_slot(job, unit, part, group), 0, job.width, record)
+    store_record(_part_slot(job, unit, part, lane), 0, job.width, record)
 
 
 @kernel
-def recall_for_part(job: Job, kind: Any, unit: Tile, part: int, group: int) -> Any:
-    return load_record(job.lanes, kind, _part_slot(job, unit, part, group), 0, job.width)
+def recall_for_part(job: Job, kind: Any, unit: Tile, part: int, lane: int) -> Any:
+    return load_record(job.lanes, kind, _part_slot(job, unit, part, lane), 0, job.width)
 
 
 @kernel
-def add_to_part(job: Job, unit: Tile, part: int, group: int, start: int, summary: Any) -> None:
-    """Merge the summary of the block at `start` into that of its part."""
-    if start > part * job.part_length:
-        summary = job.op.merge(job, recall_for_part(job, job.op.summary, unit, part, group), summary)
-    note_for_part(job, unit, part, group, summary)
+def _column(job: Job, column: int) -> Stream:
+    return stream(job.compute, job.scratch + TABLES_AT + column * TABLE_PITCH * job.compute.itemsize)
 
 
 @kernel
-def note_for_rows(job: Job, row: int, record: Any) -> None:
-    """Keep a record for the rows from `row` on, in a table of this thread's that can be read from any row."""
-    store_record(stream(job.compute, job.scratch + CONCLUSIONS_AT), row, _PITCH, record)
-
-
-@kernel
-def recall_for_rows(job: Job, lanes: Lanes, kind: Any, row: int) -> Any:
-    return load_record(lanes, kind, stream(job.compute, job.scratch + CONCLUSIONS_AT), row, _PITCH)
-
-
-@kernel
-def note_conclusion(job: Job, tile: Tile, group: int, conclusion: Conclusion) -> None:
-    note_for_rows(job, group * job.width, conclusion)
-
-
-@kernel
-def _part_slot(job: Job, unit: Tile, part: int, group: int) -> Stream:
-    index = MOST_NUMBERS_PER_ROW * job.width * (part * group_count(job, unit) + group)
+def _part_slot(job: Job, unit: Tile, part: int, lane: int) -> Stream:
+    index = MOST_NUMBERS_PER_ROW * (part * lane_count(job, unit) + lane)
     return stream(job.compute, job.shared + SUMMARIES_AT + index * job.compute.itemsize)

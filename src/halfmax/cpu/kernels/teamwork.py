@@ -3,7 +3,7 @@
 The caller works too, and tasks are claimed from counters, so it never waits for a worker that has not begun.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel, subroutine
 from halfmax.cpu.job import (
@@ -27,6 +27,7 @@ from halfmax.cpu.job import (
 )
 from halfmax.cpu.vectors.jobs import Job, as_job
 from halfmax.cpu.vectors.memory import CACHE_LINE
+from halfmax.cpu.vectors.records import record_reader, write_record
 from halfmax.cpu.vectors.system import (
     c_function,
     call_address,
@@ -34,10 +35,10 @@ from halfmax.cpu.vectors.system import (
     exchange,
     fetch_and_add,
     leave_float_mode,
-    on_stack,
     pause,
     read_word,
     replace_if,
+    stack_room,
     write_word,
 )
 
@@ -46,6 +47,8 @@ IDLE, ASLEEP, INVITED, WORKING = range(4)
 
 FROM_THE_END = 1 << 32
 """One word counts the claims on a range of tasks from both of its ends."""
+
+TASKS_PER_THREAD = 8
 
 SPINS_BETWEEN_YIELDS = 64
 YIELDS_BEFORE_SLEEP = 100
@@ -58,6 +61,23 @@ malloc, free, madvise = c_function("malloc"), c_function("free"), c_function("ma
 thread_identity = c_function("pthread_self")
 sched_yield, usleep = c_function("sched_yield"), c_function("usleep")
 acquire_lock, release_lock = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
+
+
+class Round(NamedTuple):
+    """What the leader asks of the team. It lies on the leader's stack."""
+
+    header: int
+    operands: int
+    shared: int
+    threads: int
+    tasks: int
+    task_size: int
+    stages: int
+    unit: int
+    leader: int
+
+
+_round_at = record_reader(Round)
 
 
 @subroutine
@@ -100,9 +120,9 @@ def serve(target: Any, pool: int, number: int) -> None:
 def join(target: Any, pool: int) -> None:
     """What each thread of an OpenMP team does."""
     # Seats go by order of arrival, with the caller first, so that it tends to get the same tasks as last time.
-    at = read_word(pool + POOL_ROUND)
-    number = 0 if thread_identity() == read_word(at + 56) else fetch_and_add(pool + POOL_JOINED, 1)
-    if number < read_word(at + 24):
+    this_round = _round_at(read_word(pool + POOL_ROUND), 0)
+    number = 0 if thread_identity() == this_round.leader else fetch_and_add(pool + POOL_JOINED, 1)
+    if number < this_round.threads:
         _take_tasks(target, pool, number)
 
 
@@ -135,14 +155,16 @@ def _lead(target: Any, pool: int, job: Job, team: tuple[int, int]) -> None:
 @subroutine
 def _hold_round(target: Any, pool: int, job: Job, team: tuple[int, int], stages: int, unit: int) -> None:
     """Have the team do all stages of the units before `unit`, or one stage of that unit's parts."""
-    tasks = -(-unit // job.units_per_task) if stages == ALL_STAGES else job.parts
+    size, count = job.parts_per_task, job.parts
+    if stages == ALL_STAGES:
+        size, count = max(job.units_per_task, min(job.most_units_per_task, unit // (TASKS_PER_THREAD * team[0]))), unit
+    tasks = -(-count // size)
     threads = min(team[0], job.useful_threads, tasks)
     if threads == 0:
         return
-    write_word(
-        pool + POOL_ROUND,
-        on_stack(job.header, job.operands, job.shared, threads, tasks, stages, unit, thread_identity()),
-    )
+    this_round = Round(job.header, job.operands, job.shared, threads, tasks, size, stages, unit, thread_identity())
+    write_word(pool + POOL_ROUND, stack_room())
+    write_record(read_word(pool + POOL_ROUND), 0, this_round)
     for number in range(threads):
         write_word(_seat(pool, number) + SEAT_CLAIMS, 0)
     if team[1] and threads > 1:
@@ -170,21 +192,11 @@ def _work_with_workers(target: Any, pool: int, threads: int) -> None:
 @subroutine
 def _take_tasks(target: Any, pool: int, number: int) -> None:
     """Each thread begins with a range of its own, which its cache may still hold, and then helps the others."""
-    at = read_word(pool + POOL_ROUND)
-    threads, tasks, stages, unit = (
-        read_word(at + 24),
-        read_word(at + 32),
-        read_word(at + 40),
-        read_word(at + 48),
-    )
+    this_round = _round_at(read_word(pool + POOL_ROUND), 0)
+    threads, tasks, stages, unit = this_round.threads, this_round.tasks, this_round.stages, this_round.unit
     scratch = read_word(_seat(pool, number) + SEAT_SCRATCH)
-    job = as_job(
-        target,
-        read_word(at),
-        read_word(at + 8),
-        scratch,
-        scratch if stages == ALL_STAGES else read_word(at + 16),
-    )
+    shared = scratch if stages == ALL_STAGES else this_round.shared
+    job, size = as_job(target, this_round.header, this_round.operands, scratch, shared), this_round.task_size
     for turn in range(threads):
         owner = (number + turn) % threads
         start, end = owner * tasks // threads, (owner + 1) * tasks // threads
@@ -194,12 +206,11 @@ def _take_tasks(target: Any, pool: int, number: int) -> None:
             by_helpers, by_owner = divmod(claims, FROM_THE_END)
             if start + by_owner + by_helpers >= end:
                 break
-            task = end - 1 - by_helpers if turn else start + by_owner
+            first = size * (end - 1 - by_helpers if turn else start + by_owner)
             if stages == ALL_STAGES:
-                first_unit = task * job.units_per_task
-                _work(target, job, first_unit, min(first_unit + job.units_per_task, unit), stages, 0, job.parts)
+                _work(target, job, first, min(first + size, unit), stages, 0, job.parts)
             else:
-                _work(target, job, unit, unit + 1, stages, task, task + 1)
+                _work(target, job, unit, unit + 1, stages, first, min(first + size, job.parts))
 
 
 @kernel

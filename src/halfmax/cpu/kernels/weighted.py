@@ -3,10 +3,11 @@
 import math
 
 from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.kernels.elementary import Frame, exponent_of, frame_at, log1p, power_of_two
+from halfmax.cpu.kernels.elementary import exp_in, exponent_of, frame_at, frame_of, log1p, power_of_two
 from halfmax.cpu.kernels.exact import rounded
+from halfmax.cpu.kernels.op import Reduction
 from halfmax.cpu.kernels.statistics import Exponentials
-from halfmax.cpu.kernels.tables import Conclusion, Summary, only
+from halfmax.cpu.kernels.tables import Scale, Summary
 from halfmax.cpu.vectors.arithmetic import fma, maximum, minimum, splat, where
 from halfmax.cpu.vectors.jobs import Job
 from halfmax.cpu.vectors.types import Vec
@@ -15,43 +16,41 @@ from halfmax.scalars import LN2_HIGH, LN2_LOW
 LN2, INF, NAN = math.log(2), math.inf, math.nan
 
 
-class WeightedExponentials(Exponentials):
+class WeightedExponentials(Reduction, Exponentials):
     """Each weight's exponent moves into its exponential, so that the level follows the largest product."""
-
-    omits_peak = False
 
     @kernel
     def level(job: Job, x: Vec, b: Vec) -> Vec:
         return where(b == 0.0, -INF, fma(_exponent(job, b), LN2, x) + where(abs(b) == INF, INF, 0.0))
 
     @kernel
-    def term(job: Job, scale: tuple[Vec, Frame], x: Vec, b: Vec) -> Vec:
-        offset, shift = scale[1]
+    def term(job: Job, scale: Scale, is_far: bool, x: Vec, b: Vec) -> Vec:
+        offset, shift = scale.frame.offset, scale.frame.shift
         exponent = _exponent(job, b)
         mantissa = b * power_of_two(job, -exponent)
         # Beside so large an x the level has lost the exponent, which is then too small to show in the result.
         exponent = where(abs(offset) < 64 * job.rounder, exponent, minimum(60.0, maximum(-60.0, exponent)))
-        term = mantissa * job.exp(job, x, Frame(offset, shift - exponent))
+        term = mantissa * exp_in(job, x, frame_of(job, offset, shift - exponent))
         return where(b == 0.0, 0.0, where(job.op.level(job, x, b) == INF, b * INF, term))
 
 
 class WeightedLogMagnitude(WeightedExponentials):
     @kernel
-    def conclude(job: Job, summary: Summary, _: Vec) -> Conclusion:
-        return only(_log_magnitude(job, summary))
+    def conclude(job: Job, summary: Summary, _: Vec) -> Vec:
+        return _log_magnitude(job, summary)
 
 
 class WeightedLogSumExp(WeightedExponentials):
     @kernel
-    def conclude(job: Job, summary: Summary, _: Vec) -> Conclusion:
-        return only(where(rounded(summary.high, summary.low) < 0.0, NAN, _log_magnitude(job, summary)))
+    def conclude(job: Job, summary: Summary, _: Vec) -> Vec:
+        return where(rounded(summary.high, summary.low) < 0.0, NAN, _log_magnitude(job, summary))
 
 
 class WeightedSign(WeightedExponentials):
     @kernel
-    def conclude(job: Job, summary: Summary, _: Vec) -> Conclusion:
+    def conclude(job: Job, summary: Summary, _: Vec) -> Vec:
         total = rounded(summary.high, summary.low)
-        return only(where(total < 0.0, -1.0, where(total > 0.0, 1.0, total)))
+        return where(total < 0.0, -1.0, where(total > 0.0, 1.0, total))
 
 
 @kernel

@@ -76,25 +76,6 @@ def where(builder: Builder, flags: Value, chosen: Value, otherwise: Value) -> Va
 
 
 @verb
-def count_up(builder: Builder, counts: Value, flags: Value) -> Value:
-    """Add 1 for each true lane, of a vector or a bundle. The counts are integers, which only `counted` reads."""
-    lanes = counts.type.lanes
-    total = builder.bitcast(counts.ir, lanes.integers)
-    for each in unbundled(builder, builder.sext(flags.ir, flags.type.lanes.integers), flags.type.lanes.vectors):
-        total = builder.sub(total, each)
-    return Value(counts.type, builder.bitcast(total, lanes.floats))
-
-
-@verb
-def counted(builder: Builder, counts: Value) -> Value:
-    lanes = counts.type.lanes
-    return Value(
-        counts.type,
-        builder.sitofp(builder.trunc(builder.bitcast(counts.ir, lanes.integers), lanes.of(I32)), lanes.floats),
-    )
-
-
-@verb
 def low_bits_as_exponent(builder: Builder, x: Value) -> Value:
     """The power of two whose exponent field is the lowest bits of `x`."""
     lanes = x.type.lanes

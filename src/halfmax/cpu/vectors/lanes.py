@@ -6,9 +6,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from halfmax.cpu.compiler.functions import Value, verb
-from halfmax.cpu.vectors.arithmetic import maximum
-from halfmax.cpu.vectors.types import I32, Builder, FlagsType, Lanes, VecType, repeated, shuffled, unbundled
+from halfmax.cpu.compiler.functions import CONTEXT, Value, verb
+from halfmax.cpu.vectors.arithmetic import maximum, minimum
+from halfmax.cpu.vectors.types import I32, Builder, FlagsType, Lanes, VecType, bundled, repeated, unbundled
 
 
 @verb
@@ -37,13 +37,31 @@ def spread_lane(builder: Builder, vectors: Value, lane: Value) -> Value:
 
 
 @verb
-def evens_and_odds(builder: Builder, first: Value, second: Value) -> Value:
-    """Two tuples of vectors, taken member by member: the even lanes of both, and the odd lanes of both."""
-    pairs = zip(cgutils.unpack_tuple(builder, first.ir), cgutils.unpack_tuple(builder, second.ir), strict=True)
-    width, members = first.type.dtype.lanes.width, list(pairs)
-    halves = [[shuffled(builder, *pair, range(odd, 2 * width, 2)) for pair in members] for odd in (0, 1)]
-    packed = cgutils.pack_array(builder, [cgutils.pack_array(builder, half) for half in halves])
-    return Value(types.UniTuple(first.type, 2), packed)
+def vectors_of(builder: Builder, bundle: Value) -> Value:
+    """A bundle's vectors as a tuple. A single vector is a tuple of one."""
+    vectors = unbundled(builder, bundle.ir, bundle.type.lanes.vectors)
+    vec = VecType(bundle.type.lanes._replace(vectors=1))
+    return Value(types.UniTuple(vec, len(vectors)), cgutils.pack_array(builder, vectors))
+
+
+@verb
+def bundle_of(builder: Builder, *vectors: Value) -> Value:
+    lanes = vectors[0].type.lanes._replace(vectors=len(vectors))
+    return Value(VecType(lanes), bundled(builder, [each.ir for each in vectors]))
+
+
+@verb
+def demoted(builder: Builder, terms: Value, top: Value) -> Value:
+    """Lane by lane, the terms with the largest of them exchanged for `top` if that is smaller; and the new top.
+
+    A NaN stays among the terms.
+    """
+    others = []
+    for each in unbundled(builder, terms.ir, terms.type.lanes.vectors // top.type.lanes.vectors):
+        others.append(minimum.definition(builder, top, Value(top.type, each)).ir)
+        top = maximum.definition(builder, Value(top.type, each), top)
+    pair = types.Tuple((terms.type, top.type))
+    return Value(pair, CONTEXT.make_tuple(builder, pair, (bundled(builder, others), top.ir)))
 
 
 @verb
@@ -59,21 +77,6 @@ def sum_of_vectors(builder: Builder, bundle: Value) -> Value:
 def lanes_below(builder: Builder, lanes: Lanes, count: Any) -> Any:
     numbers = lanes.of(I32)(list(range(lanes.width)))
     return builder.icmp_signed("<", numbers, repeated(builder, builder.trunc(count, I32), lanes.width))
-
-
-def transposed(builder: Builder, vectors: list[Any]) -> list[Any]:
-    """A square of vectors, with rows and columns exchanged."""
-    width = len(vectors)
-    result = list(vectors)
-    for distance in halvings(width):
-        # Exchange the two off-diagonal blocks of every square whose side is twice the distance.
-        upper = [lane - distance + width if lane & distance else lane for lane in range(width)]
-        lower = [lane + width if lane & distance else lane + distance for lane in range(width)]
-        for row in range(width):
-            if not row & distance:
-                pair = result[row], result[row + distance]
-                result[row], result[row + distance] = (shuffled(builder, *pair, each) for each in (upper, lower))
-    return result
 
 
 def _as_tree(builder: Builder, bundle: Value, combine: Callable[..., Value]) -> Value:

@@ -4,20 +4,25 @@ Nothing is stored past `count`, and a load looks past it only within the same pa
 Only single vectors can be partial; a bundle is always whole.
 """
 
-from typing import Any
+import itertools
+from collections.abc import Iterator
+from typing import Any, get_type_hints
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
 from halfmax.cpu.compiler.functions import CONTEXT, Value, verb
+from halfmax.cpu.compiler.statics import Static
+from halfmax.cpu.vectors import quads
 from halfmax.cpu.vectors.conversions import decode, encode
-from halfmax.cpu.vectors.lanes import halvings, lanes_below, transposed
+from halfmax.cpu.vectors.lanes import halvings, lanes_below
 from halfmax.cpu.vectors.types import (
     BIT,
     BYTE,
     I32,
     WORD,
     Builder,
+    CrossedType,
     FlagsType,
     Lanes,
     StreamType,
@@ -42,13 +47,21 @@ def stream(builder: Builder, storage: Value, address: Value) -> Value:
 
 
 @verb
+def crossed(builder: Builder, storage: Value, address: Value, step: Value) -> Value:
+    """As many streams as a vector has lanes, `step` bytes apart, which are loaded and stored in bundles."""
+    if storage.type == types.none:
+        return Value(types.none, CONTEXT.get_dummy_value())
+    return Value(CrossedType(storage.type.held), cgutils.pack_array(builder, [address.ir, step.ir]))
+
+
+@verb
 def load(builder: Builder, lanes: Value, source: Value, index: Value, count: Value) -> Value:
     """`count` elements from `index` on, widened; the other lanes hold anything. Zeros if there is no stream."""
     vec = VecType(lanes.type.held)
     if source.type == types.none:
         return Value(vec, filled(vec.lanes.floats, 0.0))
-    bits = _load_bits(builder, vec.lanes, _pointer(builder, source, index.ir), count.ir)
-    return Value(vec, decode(builder, vec.lanes, source.type.storage, bits))
+    values = decode(builder, vec.lanes, source.type.storage, _bits_of(builder, vec.lanes, source, index.ir, count.ir))
+    return Value(vec, quads.exchanged(builder, values) if isinstance(source.type, CrossedType) else values)
 
 
 @verb
@@ -57,7 +70,9 @@ def load_flags(builder: Builder, lanes: Value, source: Value, index: Value, coun
     flags = FlagsType(lanes.type.held)
     if source.type == types.none:
         return Value(flags, filled(flags.lanes.of(BIT), 1))
-    bits = _load_bits(builder, flags.lanes, _pointer(builder, source, index.ir), count.ir)
+    bits = _bits_of(builder, flags.lanes, source, index.ir, count.ir)
+    if isinstance(source.type, CrossedType):
+        bits = quads.exchanged(builder, builder.zext(bits, flags.lanes.integers))
     return Value(flags, builder.icmp_unsigned("!=", bits, filled(bits.type, 0)))
 
 
@@ -67,6 +82,10 @@ def store(builder: Builder, destination: Value, index: Value, count: Value, valu
     if destination.type == types.none:
         return
     lanes, pointer = values.type.lanes, _pointer(builder, destination, index.ir)
+    if isinstance(destination.type, CrossedType):
+        bits = encode(builder, lanes, destination.type.storage, quads.exchanged(builder, values.ir))
+        quads.store_pieces(builder, bits, pointer, builder.extract_value(destination.ir, 1))
+        return
     bits = encode(builder, lanes, destination.type.storage, values.ir)
     if lanes.vectors > 1:
         _store_vector(builder, bits, pointer)
@@ -87,29 +106,30 @@ def store(builder: Builder, destination: Value, index: Value, count: Value, valu
 
 @verb
 def load_record(builder: Builder, lanes: Value, kind: Value, source: Value, index: Value, pitch: Value) -> Value:
-    """A named tuple of whole vectors, which lie `pitch` elements apart."""
-    record, width = kind.type.held, Value(types.int64, WORD(lanes.type.held.width))
-    places = _spaced(builder, index, pitch, len(record._fields))
-    members = [load.definition(builder, lanes, source, place, width).ir for place in places]
-    record_type = types.NamedUniTuple(VecType(lanes.type.held), len(members), record)
-    return Value(record_type, cgutils.pack_array(builder, members))
+    """A named tuple of whole vectors, or of further such tuples. The vectors lie `pitch` elements apart."""
+    places, width = _places(builder, index, pitch), Value(types.int64, WORD(lanes.type.held.width))
+
+    def loaded(record: Any) -> Value:
+        if not hasattr(record, "_fields"):
+            return load.definition(builder, lanes, source, next(places), width)
+        members = [loaded(each) for each in get_type_hints(record).values()]
+        record_type = types.BaseTuple.from_types([each.type for each in members], record)
+        return Value(record_type, CONTEXT.make_tuple(builder, record_type, [each.ir for each in members]))
+
+    return loaded(kind.type.held if isinstance(kind.type, Static) else kind.type.instance_class)
 
 
 @verb
 def store_record(builder: Builder, destination: Value, index: Value, pitch: Value, record: Value) -> None:
-    vec, members = record.type.dtype, cgutils.unpack_tuple(builder, record.ir)
-    for member, place in zip(members, _spaced(builder, index, pitch, len(members)), strict=True):
-        store.definition(builder, destination, place, Value(types.int64, WORD(vec.lanes.width)), Value(vec, member))
-
-
-@verb
-def transpose_square(builder: Builder, shape: Value, square: Value, index: Value) -> None:
-    """Transpose, in place, as many consecutive vectors as a vector has lanes."""
-    lanes, start = shape.type.held, _pointer(builder, square, index.ir)
-    pointers = [builder.gep(start, [WORD(row * lanes.width)]) for row in range(lanes.width)]
-    vectors = [builder.bitcast(_load_vector(builder, each, lanes.width), lanes.floats) for each in pointers]
-    for vector, pointer in zip(transposed(builder, vectors), pointers, strict=True):
-        _store_vector(builder, vector, pointer)
+    places, members = _places(builder, index, pitch), [record]
+    while members:
+        member = members.pop(0)
+        if isinstance(member.type, VecType):
+            # Or LLVM would turn an updated maximum into a masked store, which takes AMD's cores 12 cycles.
+            vector = call(builder, f"llvm.arithmetic.fence.{suffix(member.ir.type)}", member.ir.type, member.ir)
+            _store_vector(builder, vector, _pointer(builder, destination, next(places).ir))
+        else:
+            members[:0] = map(Value, member.type, cgutils.unpack_tuple(builder, member.ir))
 
 
 @verb
@@ -124,13 +144,22 @@ def prefetch(builder: Builder, lanes: Value, elements: Value, index: Value) -> N
         call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_every_level, of_data)
 
 
-def _spaced(builder: Builder, index: Value, pitch: Value, count: int) -> list[Value]:
-    return [Value(types.int64, builder.add(index.ir, builder.mul(pitch.ir, WORD(each)))) for each in range(count)]
+def _places(builder: Builder, index: Value, pitch: Value) -> Iterator[Value]:
+    return (Value(types.int64, builder.add(index.ir, builder.mul(pitch.ir, WORD(each)))) for each in itertools.count())
 
 
 def _pointer(builder: Builder, elements: Value, index: Any) -> Any:
-    element = ir.IntType(8 * elements.type.storage.itemsize)
-    return builder.gep(builder.bitcast(elements.ir, element.as_pointer()), [index])
+    kind = ir.IntType(8 * elements.type.storage.itemsize).as_pointer()
+    if isinstance(elements.type, CrossedType):
+        return builder.gep(builder.inttoptr(builder.extract_value(elements.ir, 0), kind), [index])
+    return builder.gep(builder.bitcast(elements.ir, kind), [index])
+
+
+def _bits_of(builder: Builder, lanes: Lanes, source: Value, index: Any, count: Any) -> Any:
+    pointer = _pointer(builder, source, index)
+    if isinstance(source.type, CrossedType):
+        return quads.load_pieces(builder, lanes.width, pointer, builder.extract_value(source.ir, 1))
+    return _load_bits(builder, lanes, pointer, count)
 
 
 def _as_bytes(builder: Builder, pointer: Any) -> Any:

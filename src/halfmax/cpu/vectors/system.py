@@ -72,7 +72,7 @@ def on_stack(builder: Builder, *words: Value) -> Value:
 
 @verb
 def stack_room(builder: Builder) -> Value:
-    """Like `on_stack`, for a call's addresses: the place of the first slot, with the kernel's before it."""
+    """Like `on_stack`, uninitialised: a word for each of a call's slots, and one before them for its kernel."""
     words = cgutils.alloca_once(builder, WORD, size=1 + MOST_SLOTS)
     return Value(types.int64, builder.ptrtoint(builder.gep(words, [WORD(1)]), WORD))
 
@@ -135,7 +135,9 @@ def leave_float_mode(builder: Builder, target: Value, mode: Value) -> None:
 
 
 def load_invariant(builder: Builder, address: Any, value_type: Any) -> Any:
-    value = builder.load(builder.inttoptr(address, value_type.as_pointer()))
+    pointer = builder.inttoptr(address, value_type.as_pointer())
+    pointer.set_metadata("dereferenceable", builder.module.add_metadata([WORD(8)]))  # So it may leave a branch too.
+    value = builder.load(pointer, align=1)
     value.set_metadata("invariant.load", builder.module.add_metadata([]))
     return value
 

@@ -70,6 +70,15 @@ class StreamType(types.Type):
         super().__init__("_".join(map(str, ("stream", *storage))))
 
 
+class CrossedType(types.Type):
+    """Several rows' streams, a fixed distance apart. A bundle of it is four positions, with a lane for each row."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        super().__init__("_".join(map(str, ("crossed", *storage))))
+
+
+register_model(CrossedType)(lambda manager, rows: models.PrimitiveModel(manager, rows, ir.ArrayType(WORD, 2)))
 register_model(VecType)(lambda manager, vec: models.PrimitiveModel(manager, vec, vec.lanes.floats))
 register_model(FlagsType)(lambda manager, flags: models.PrimitiveModel(manager, flags, flags.lanes.of(BIT)))
 register_model(StreamType)(lambda manager, stream: models.PrimitiveModel(manager, stream, BYTE.as_pointer()))

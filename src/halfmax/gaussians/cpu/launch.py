@@ -30,7 +30,7 @@ MOST_WORKSPACE_BYTES = 1 << 23
 CHECKED_FROM_BYTES = 1 << 28
 
 _READABLE = {each.dtype.type for each in KERNEL_FORMATS}
-_BLANK_HEADER = Header._make([0] * len(Header._fields))._replace(parts=1, flushes=1)
+_BLANK_HEADER = Header._make([0] * len(Header._fields))._replace(parts=1, parts_per_task=1, flushes=1)
 
 
 class Plan(NamedTuple):

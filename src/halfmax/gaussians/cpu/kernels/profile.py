@@ -7,7 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.kernels.elementary import Frame, precise_exp
+from halfmax.cpu.kernels.elementary import frame_of, precise_exp
 from halfmax.cpu.vectors.arithmetic import fma, splat, where
 from halfmax.cpu.vectors.grids import lane_numbers, vector_numbers
 from halfmax.cpu.vectors.lanes import all_true
@@ -113,4 +113,4 @@ def _dx(spec: Spec, profile: Profile, strip: int) -> Vec:
 @kernel
 def _exp2(spec: Spec, x: Vec) -> Vec:
     zero = splat(spec.lanes, 0.0)
-    return precise_exp(spec.base_two, x, Frame(zero, zero))
+    return precise_exp(spec.base_two, x, frame_of(spec.base_two, zero, zero))

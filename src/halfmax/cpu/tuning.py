@@ -1,0 +1,89 @@
+"""How much work makes a tile, a task and a thread. These were measured, and no result depends on them."""
+
+import math
+from typing import NamedTuple
+
+from halfmax.cpu.geometry import Geometry
+from halfmax.cpu.job import Variant
+from halfmax.cpu.pool import usable_cores
+
+ROWS_TILE_BYTES = 1 << 13
+TRANSPOSED_TILE_BYTES = 1 << 13
+LARGEST_TRANSPOSED_TILE_BYTES = 1 << 18
+"""Beyond this, a smaller stage is worth more than lines of whole bundles."""
+LINE_BYTES = 1024
+"""Memory is slow unless it is read in stretches of about this size, or twice that if a row is long."""
+BLOCKS_AT_ONCE = 4
+BYTES_PER_TASK = 1 << 16
+BYTES_PER_THREAD = 1 << 17
+UNITS_THAT_OVERLAP = 8
+"""A task's last unit is finished alone, so longer tasks are faster."""
+CACHED_BYTES = 1 << 23
+
+
+class Sizes(NamedTuple):
+    """Each is a field of the job's `Header`."""
+
+    useful_threads: int
+    has_scattered_lines: bool
+    units: int
+    units_per_task: int
+    most_units_per_task: int
+    parts_per_task: int
+    blocks_at_once: int
+    tile_rows: int
+    tiles_across: int
+
+
+def sizes_for(variant: Variant, geometry: Geometry) -> Sizes:
+    itemsize, rows = variant.compute_bits // 8, geometry.across.size
+    outer = math.prod(axis.size for axis in geometry.outer)
+    width, row_elements = variant.target.vector_bytes // itemsize, geometry.length * geometry.fold.size
+    elements = outer * rows * row_elements
+    threads = max(1, elements * itemsize // BYTES_PER_THREAD)
+    tile_bytes_per_row = min(geometry.length, geometry.block) * geometry.fold.size * itemsize
+    blocks_at_once = 1
+    if geometry.is_split:
+        vectors = 4 if geometry.fold.size == 1 else 1  # With a fold, the table's layout needs whole tiles alike.
+        tile_rows, blocks_at_once = 1, BLOCKS_AT_ONCE if geometry.tiling == "rows" else vectors * width
+    elif geometry.tiling == "rows":
+        fitting = ROWS_TILE_BYTES // tile_bytes_per_row
+        tile_rows = max(2, fitting) if fitting < width else width * min(4, fitting // width)
+    elif geometry.tiling == "transposed":
+        tile_rows = _transposed_rows(geometry, width, tile_bytes_per_row)
+    else:  # Threads share a long row's parts, but need whole tiles of short ones.
+        sharing = 1 if variant.is_long else min(threads, usable_cores())
+        tile_rows = _even_tiles(rows, outer, sharing, LINE_BYTES * (1 + variant.is_long) // itemsize, 4 * width)
+    tiles_across = _ceil_div(rows, tile_rows)
+    return Sizes(
+        useful_threads=threads,
+        has_scattered_lines=tiles_across > 1 and elements * itemsize > CACHED_BYTES,
+        units=outer * tiles_across,
+        units_per_task=_ceil_div(BYTES_PER_TASK, min(tile_rows, rows) * row_elements * itemsize),
+        most_units_per_task=UNITS_THAT_OVERLAP,
+        parts_per_task=_ceil_div(blocks_at_once * geometry.block, geometry.part_length),
+        blocks_at_once=blocks_at_once,
+        tile_rows=tile_rows,
+        tiles_across=tiles_across,
+    )
+
+
+def _transposed_rows(geometry: Geometry, width: int, bytes_per_row: int) -> int:
+    fold = geometry.fold.size
+    whole_bundles = 4 // math.gcd(4, fold) * width
+    if whole_bundles * bytes_per_row > LARGEST_TRANSPOSED_TILE_BYTES or geometry.across.size < 2 * whole_bundles:
+        return width
+    fitting = min(TRANSPOSED_TILE_BYTES // bytes_per_row, 32 * width // fold)
+    return whole_bundles * max(1, fitting // whole_bundles)
+
+
+def _even_tiles(rows: int, outer: int, threads: int, most: int, bundle: int) -> int:
+    """The rows in tiles of about equal size, in whole bundles. If they are few, each thread gets as many."""
+    tiles = _ceil_div(rows, most)
+    if outer * tiles < 4 * threads:
+        tiles = _ceil_div(threads * _ceil_div(outer * tiles, threads), outer)
+    return bundle * _ceil_div(rows, bundle * tiles)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
