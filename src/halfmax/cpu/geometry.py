@@ -53,8 +53,8 @@ class Geometry(NamedTuple):
         return is_packed([self.fold, *self.along], slot, itemsize)
 
 
-def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int) -> Geometry:
-    """`itemsize` is the first input's, and `width` is a vector's.
+def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, shortest_along: int) -> Geometry:
+    """`itemsize` is the first input's, `width` is a vector's, and rows under `shortest_along` are transposed.
 
     The order of a sum may depend only on the row's length and on whether its innermost axis is contiguous.
     "rows" adds in one order and the other tilings in another, so only the choice among those is free.
@@ -63,7 +63,7 @@ def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width
     along = merged([axes[each] for each in order if each in reduced], MOST_SLOTS)
     others = merged([axes[each] for each in order if each not in reduced], MOST_SLOTS)
     length, step = math.prod(axis.size for axis in along), along[0].strides[FIRST]
-    if step == itemsize and length >= 4 * width:
+    if step == itemsize and length >= shortest_along:
         block = VECTORS_IN_A_BLOCK * width
         if length > block:
             return Geometry("rows", block, along, NO_AXIS, others, is_split=True)

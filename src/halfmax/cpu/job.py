@@ -15,6 +15,9 @@ class Storage(NamedTuple):
     swapped: bool = False
     keeps_subnormals: bool = False
     """Rules out the bfloat16 instruction, which flushes them."""
+    is_paired: bool = False
+    """Whether a bundle takes two vectors' worth at a time as its even elements and then its odd ones. That suits
+    bfloat16, which is the upper half of a float32; the call's other operands must follow."""
     has_short_nans: bool = False
     """Every NaN to be stored came from bfloat16 or from arithmetic, so that rounding cannot turn it into a number."""
 

@@ -15,7 +15,7 @@ from halfmax.layouts import Axis
 from halfmax.ops import FINISHED_FROM_TERMS, PER_ROW_SECOND, REDUCTIONS
 from halfmax.scalars import LOG2_E, Scalars, temperature_fields
 
-HUGE_PAGES_FROM = 1 << 22
+LARGE_BYTES = 1 << 22
 
 
 class Operand(NamedTuple):
@@ -28,6 +28,8 @@ class Plan(NamedTuple):
     job: bytes
     wants_workers: bool
     variant: Variant
+    is_large: bool
+    """Whether the result is new, and its page faults worth some trouble."""
 
 
 def make_plan(
@@ -44,9 +46,10 @@ def make_plan(
     rates: dict[str, Any] = temperature_fields(scalars.temperature, variant.compute_bits // 8, variant.is_precise)
     out = operands[OUT]
     result_bytes = math.prod(shape) * out.storage.itemsize if out and op not in REDUCTIONS else 0
+    is_large = is_new and result_bytes >= LARGE_BYTES
     header = Header(
         kernel=function_address(variant, "work"),
-        new_bytes=result_bytes if is_new and result_bytes >= HUGE_PAGES_FROM and sys.platform == "linux" else 0,
+        new_bytes=result_bytes if is_large and sys.platform == "linux" else 0,
         flushes=scalars.are_ordinary,
         parts=-(-geometry.length // geometry.part_length),
         part_length=geometry.part_length,
@@ -67,7 +70,7 @@ def make_plan(
     )
     axes = [geometry.across, geometry.fold, *geometry.along, *geometry.outer]
     table = b"".join(struct.pack(f"q{len(strides)}q", size, *strides).ljust(job.AXIS_BYTES) for size, strides in axes)
-    return Plan(job.HEADER.pack(*header) + table, sizes.useful_threads > 1, variant)
+    return Plan(job.HEADER.pack(*header) + table, sizes.useful_threads > 1, variant, is_large)
 
 
 def choose_variant(
@@ -84,7 +87,9 @@ def choose_variant(
     strides = zip(*(each.strides if each else (0,) * len(shape) for each in operands), strict=True)
     width = target.vector_bytes // itemsize
     layout = list(map(Axis, shape, strides))
-    geometry = geometry_of(layout, reduced, itemsizes[FIRST], width)
+    # Shorter rows are faster transposed, which costs twice as much with two inputs.
+    shortest_along = (2 if itemsizes[SECOND] and not _is_per_row(op, SECOND) else 4) * width
+    geometry = geometry_of(layout, reduced, itemsizes[FIRST], width, shortest_along)
 
     gathered = [
         size > 0 and not _is_per_row(op, slot) and not geometry.is_packed(slot, size)
@@ -92,6 +97,11 @@ def choose_variant(
     ]
     block = geometry.block
     room_for_terms = min(block * job.MOST_PARTS, job.KEPT_BYTES // itemsize) if geometry.tiling == "rows" else block
+    # Across rows, pairing would also reorder whatever has one value a row.
+    has_per_row = any(each and _is_per_row(op, slot) for slot, each in enumerate(storages))
+    can_pair = geometry.tiling == "rows" or (geometry.tiling == "columns" and not has_per_row)
+    if can_pair and itemsize == 4 and getattr(storages[FIRST], "name", None) == "bfloat16":
+        storages = tuple(each and each._replace(is_paired=True) for each in storages)
     variant = Variant(
         target=target,
         op=op,

@@ -104,7 +104,8 @@ def _sum_by_lane(job: Job, tile: Tile, row: int, is_far: bool) -> None:
         high, low = _accumulate(job, high, low, pending)
         pending = sum_of_vectors(terms)
         index += job.bundle.width
-    high, low = _accumulate(job, high, low, pending)
+    if index:
+        high, low = _accumulate(job, high, low, pending)
     if index < length:
         tail = splat(job.lanes, 0.0)  # At most four terms, as in a bundle.
         _ask_ahead(job, tile, row, index)
@@ -114,7 +115,7 @@ def _sum_by_lane(job: Job, tile: Tile, row: int, is_far: bool) -> None:
         if index < length:
             term, top = _terms(job, job.lanes, given, index, length - index, top)
             tail += term
-        high, low = _accumulate(job, high, low, tail)
+        high, low = _accumulate(job, high, low, tail) if length >= job.bundle.width else (tail, low)
     _note_partial(job, HIGH, row, high)
     if job.is_precise:
         _note_partial(job, LOW, row, low)

@@ -5,13 +5,17 @@ from typing import Any
 from llvmlite import ir
 
 from halfmax.cpu.job import Storage
-from halfmax.cpu.vectors.types import I16, I32, Builder, Lanes, call, filled, suffix
+from halfmax.cpu.vectors.types import I16, I32, Builder, Lanes, bundled, call, filled, shuffled, suffix, unbundled
 
 HALF, SINGLE, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 
 def decode(builder: Builder, lanes: Lanes, storage: Storage, bits: Any) -> Any:
     bits = _native_order(builder, storage, bits)
+    if _are_pairs_of_bfloat(lanes, storage):
+        pairs = [_Words.of_pairs(builder, each) for each in unbundled(builder, bits, lanes.vectors // 2)]
+        return bundled(builder, [half.floats() for pair in pairs for half in (pair.shl(16), pair.and_(0xFFFF0000))])
+    bits = in_lane_order(builder, lanes, storage, bits)
     if "int" in storage.name:
         return (builder.uitofp if storage.name.startswith("u") else builder.sitofp)(bits, lanes.floats)
     if storage.itemsize == lanes.bits // 8:
@@ -28,6 +32,8 @@ def decode(builder: Builder, lanes: Lanes, storage: Storage, bits: Any) -> Any:
 
 
 def encode(builder: Builder, lanes: Lanes, storage: Storage, values: Any) -> Any:
+    if _are_pairs_of_bfloat(lanes, storage) and not lanes.target.rounds_bfloat:
+        return _native_order(builder, storage, _pairs_of_bfloat(builder, lanes, storage, values))
     if storage.itemsize == lanes.bits // 8:
         bits = builder.bitcast(values, lanes.integers)
     elif storage.name == "float32":
@@ -35,7 +41,31 @@ def encode(builder: Builder, lanes: Lanes, storage: Storage, values: Any) -> Any
     else:
         single = values if lanes.bits == 32 else _round_to_odd(builder, lanes, values)
         bits = _narrow(builder, lanes, storage, single)
-    return _native_order(builder, storage, bits)
+    order = _lane_order(lanes, storage)
+    return _native_order(builder, storage, shuffled(builder, bits, bits, sorted(order, key=order.__getitem__)))
+
+
+def in_lane_order(builder: Builder, lanes: Lanes, storage: Storage, bits: Any) -> Any:
+    return shuffled(builder, bits, bits, _lane_order(lanes, storage))
+
+
+def _lane_order(lanes: Lanes, storage: Storage) -> list[int]:
+    """The element that each lane holds."""
+    if not storage.is_paired or lanes.vectors == 1:
+        return list(range(lanes.width))
+    span = 2 * lanes.width // lanes.vectors
+    return sorted(range(lanes.width), key=lambda element: (element // span, element % 2))
+
+
+def _are_pairs_of_bfloat(lanes: Lanes, storage: Storage) -> bool:
+    return storage.is_paired and storage.name == "bfloat16" and lanes.vectors > 1
+
+
+def _pairs_of_bfloat(builder: Builder, lanes: Lanes, storage: Storage, values: Any) -> Any:
+    vectors = [_Words.of_floats(builder, each) for each in unbundled(builder, values, lanes.vectors)]
+    rounded = [_rounded_to_bfloat(each, storage.has_short_nans) for each in vectors]
+    pairs = [odd.and_(0xFFFF0000).or_(even.lshr(16)).ir for even, odd in zip(rounded[::2], rounded[1::2], strict=True)]
+    return builder.bitcast(bundled(builder, pairs), lanes.of(I16))
 
 
 def _narrow(builder: Builder, lanes: Lanes, storage: Storage, single: Any) -> Any:
@@ -44,8 +74,9 @@ def _narrow(builder: Builder, lanes: Lanes, storage: Storage, single: Any) -> An
     if storage.name == "bfloat16" and lanes.target.rounds_bfloat and not storage.keeps_subnormals:
         return builder.bitcast(builder.fptrunc(single, lanes.of(_BFloat())), lanes.of(I16))
     words = _Words.of_floats(builder, single)
-    narrow = _narrow_half(words) if storage.name == "float16" else _narrow_bfloat(words, storage.has_short_nans)
-    return builder.trunc(narrow.ir, lanes.of(I16))
+    if storage.name == "float16":
+        return builder.trunc(_narrow_half(words).ir, lanes.of(I16))
+    return builder.trunc(_rounded_to_bfloat(words, storage.has_short_nans).lshr(16).ir, lanes.of(I16))
 
 
 def _native_order(builder: Builder, storage: Storage, bits: Any) -> Any:
@@ -61,13 +92,14 @@ def _round_to_odd(builder: Builder, lanes: Lanes, double: Any) -> Any:
     return builder.fptrunc(builder.bitcast(odd, lanes.floats), lanes.of(SINGLE))
 
 
-def _narrow_bfloat(words: "_Words", has_short_nans: bool) -> "_Words":
+def _rounded_to_bfloat(words: "_Words", has_short_nans: bool) -> "_Words":
+    """In each word's upper half."""
     rounded = words.add(0x7FFF).add(words.lshr(16).and_(1))
     if has_short_nans:
-        return rounded.lshr(16)
+        return rounded
     floats = words.floats()
     # Rounding could carry a NaN's payload into the sign, or drop all of it.
-    return words.where(words.builder.fcmp_unordered("uno", floats, floats), 0x7FC00000, rounded).lshr(16)
+    return words.where(words.builder.fcmp_unordered("uno", floats, floats), 0x7FC00000, rounded)
 
 
 def _widen_half(words: "_Words") -> Any:
@@ -99,6 +131,10 @@ class _Words:
     @classmethod
     def of_floats(cls, builder: Builder, floats: Any) -> "_Words":
         return cls(builder, builder.bitcast(floats, ir.VectorType(I32, floats.type.count)))
+
+    @classmethod
+    def of_pairs(cls, builder: Builder, halves: Any) -> "_Words":
+        return cls(builder, builder.bitcast(halves, ir.VectorType(I32, halves.type.count // 2)))
 
     def __getattr__(self, instruction: str) -> Any:
         return lambda other: _Words(self.builder, getattr(self.builder, instruction)(self.ir, self._ir(other)))

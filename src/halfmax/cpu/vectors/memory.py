@@ -14,7 +14,7 @@ from numba.core import cgutils, types
 from halfmax.cpu.compiler.functions import CONTEXT, Value, verb
 from halfmax.cpu.compiler.statics import Static
 from halfmax.cpu.vectors import quads
-from halfmax.cpu.vectors.conversions import decode, encode
+from halfmax.cpu.vectors.conversions import decode, encode, in_lane_order
 from halfmax.cpu.vectors.lanes import halvings, lanes_below
 from halfmax.cpu.vectors.types import (
     BIT,
@@ -71,6 +71,7 @@ def load_flags(builder: Builder, lanes: Value, source: Value, index: Value, coun
     if source.type == types.none:
         return Value(flags, filled(flags.lanes.of(BIT), 1))
     bits = _bits_of(builder, flags.lanes, source, index.ir, count.ir)
+    bits = in_lane_order(builder, flags.lanes, source.type.storage, bits)
     if isinstance(source.type, CrossedType):
         bits = quads.exchanged(builder, builder.zext(bits, flags.lanes.integers))
     return Value(flags, builder.icmp_unsigned("!=", bits, filled(bits.type, 0)))

@@ -10,6 +10,7 @@ from halfmax.cpu.loader import builtin_function
 from halfmax.cpu.plan import Plan
 from halfmax.cpu.pool import POOL
 from halfmax.formats import KERNEL_FORMATS, Array, require_format
+from halfmax.frontends.numpy.results import large_result
 from halfmax.ops import WEIGHTED, result_of_nothing, second_name
 from halfmax.scalars import Scalars
 
@@ -72,7 +73,9 @@ def apply(
     )
 
     result = out
-    if out is None:
+    if out is None and plan and plan.is_large:
+        result = large_result(shape, result_dtype, strides)
+    elif out is None:
         result = np.ndarray(shape, result_dtype, None, 0, strides) if strides else np.empty(shape, result_dtype)
     if plan is None:
         result[...] = result_of_nothing(op)
