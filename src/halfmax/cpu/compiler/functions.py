@@ -13,6 +13,7 @@ from numba.core import compiler, types
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model
 
+from halfmax.cpu.compiler.calls import call_kernel
 from halfmax.cpu.compiler.pipeline import ShortPipeline, Unoptimised
 from halfmax.cpu.compiler.reuse import Reads, VariantType, recording
 
@@ -90,8 +91,7 @@ class Kernel(Function):
     def lower(self, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         compiled = self.compiled(signature.args)
         context.add_linking_libs([compiled.library])
-        # Kernels never raise, so the status that Numba returns beside the result is dropped.
-        return context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, arguments)[1]
+        return call_kernel(context, builder, compiled.fndesc, arguments)
 
 
 class Subroutine(Kernel):

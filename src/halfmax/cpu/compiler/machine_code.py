@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
+from halfmax.cpu.compiler.calls import call_kernel
 from halfmax.cpu.compiler.functions import CONTEXT, Kernel, parameter_count
 from halfmax.cpu.compiler.pipeline import Unoptimised
 from halfmax.cpu.compiler.statics import Static
@@ -54,7 +55,7 @@ def _export(module: Any, entry: Kernel, spec: Any) -> Any:
     function = ir.Function(module, ir.FunctionType(WORD, [WORD] * count), entry.definition.__name__)
     builder = ir.IRBuilder(function.append_basic_block())
     arguments = [CONTEXT.get_dummy_value(), *function.args]
-    _, result = CONTEXT.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, arguments)
+    result = call_kernel(CONTEXT, builder, compiled.fndesc, arguments)
     builder.ret(result if result.type == WORD else WORD(0))
     return compiled.library
 

@@ -5,23 +5,26 @@ from typing import Any
 from numba.core import codegen, compiler, typed_passes, untyped_passes
 from numba.core.compiler_machinery import PassManager
 
+from halfmax.cpu.compiler.calls import Lowering
+from halfmax.cpu.compiler.pruning import PruneBranches
+
 
 class ShortPipeline(compiler.CompilerBase):
     """Kernels have no arrays, closures, generators or reference counts, so most passes have nothing to do."""
 
     def define_pipelines(self) -> list[Any]:
         passes = PassManager("halfmax")
+        passes._ENFORCING = False  # Or each pass is followed by an analysis of lifetimes, which nothing here needs.
         for each in (
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
+            PruneBranches,
             untyped_passes.IRProcessing,
             untyped_passes.GenericRewrites,
             untyped_passes.ReconstructSSA,
             typed_passes.NopythonTypeInference,
             typed_passes.PreLowerStripPhis,
-            typed_passes.IRLegalization,
-            typed_passes.AnnotateTypes,
-            typed_passes.NativeLowering,
+            Lowering,
             typed_passes.NoPythonBackend,
         ):
             passes.add_pass(each)

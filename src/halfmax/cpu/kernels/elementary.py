@@ -104,6 +104,8 @@ def _split_exponent(job: Job, distance: Vec, frame: Frame) -> tuple[Vec, Vec, Ve
 @kernel
 def capped(job: Job, x: Vec) -> tuple[Vec, Vec]:
     """softcap * tanh(x / softcap), and its derivative, from exp(-2 |x| / softcap) = power + excess."""
+    if not job.caps:
+        return x, splat(job.lanes, 1.0)
     distance, rounder = maximum(-job.bias / job.cap_rate, -abs(x)), job.rounder + job.bias
     whole = fma(distance, job.cap_rate, rounder)
     fraction = job.exact_fma(distance, splat(job.lanes, job.cap_rate), rounder - whole)
@@ -112,11 +114,6 @@ def capped(job: Job, x: Vec) -> tuple[Vec, Vec]:
     denominator = (1.0 + power) + excess
     magnitude = ((1.0 - power) - excess) / denominator * job.softcap
     return where(x < 0.0, -magnitude, magnitude), 4.0 * (power + excess) / (denominator * denominator)
-
-
-@kernel
-def uncapped(job: Job, x: Vec) -> tuple[Vec, Vec]:
-    return x, splat(job.lanes, 1.0)
 
 
 @kernel

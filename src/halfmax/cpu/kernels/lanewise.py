@@ -92,9 +92,9 @@ def _peak_step(job: Job, lanes: Lanes, line: Line, lane: int, count: int, _: int
 
 @kernel
 def _sum_step(job: Job, lanes: Lanes, line: Line, lane: int, count: int, turn: _Turn) -> None:
-    if turn.is_earlier_due:
+    if job.overlaps and turn.is_earlier_due:
         conclusion = recall_record(job, lanes, job.op.conclusion, CONCLUSION, lane)
-        job.finish_earlier(job, lanes, turn.earlier, lane, count, conclusion, turn.kept)
+        finish_at(job, lanes, turn.earlier, lane, count, conclusion, turn.kept)
     if turn.settles:  # Before the term, so that these additions need not wait for its long chain.
         _settle(job, lanes, lane)
         note(job, PENDING, lane, splat(lanes, 0.0))

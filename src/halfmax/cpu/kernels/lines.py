@@ -7,6 +7,7 @@ A bundle's instructions come out interleaved, which hides their latency better t
 from typing import Any, NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel
+from halfmax.cpu.kernels.elementary import capped
 from halfmax.cpu.kernels.operands import Line
 from halfmax.cpu.vectors.arithmetic import fma, where
 from halfmax.cpu.vectors.jobs import Job
@@ -52,8 +53,8 @@ def read(job: Job, lanes: Lanes, line: Line, index: int, count: int) -> tuple[Ve
     """Both inputs, with the op's padding in place of what is masked or past `count`."""
     is_counted = first_lanes(lanes, count) & load_flags(lanes, line.mask, index, count)
     first, second = load(lanes, line.first, index, count), _second(job, lanes, line, index, count)
-    if line.is_final:
-        first = job.cap_on_reading(job, first)[0]
+    if job.caps and job.op.sums and line.is_final:  # A gradient caps for itself, since it needs the slope too.
+        first = capped(job, first)[0]
     return where(is_counted, first, job.op.padding), where(is_counted, second, 0.0)
 
 
@@ -101,8 +102,3 @@ def _second(job: Job, lanes: Lanes, line: Line, index: int, count: int) -> Vec:
     if job.cross.itemsize and line.is_final:
         return mixed(job, second, load(lanes, line.weight, index, count))
     return second
-
-
-@kernel
-def never_finish(job: Job, lanes: Lanes, line: Line, index: int, count: int, row: Any, kept: Stream) -> None:
-    """In place of `finish_at`, where no tile waits for the next."""

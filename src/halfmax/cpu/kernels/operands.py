@@ -112,7 +112,7 @@ def open_line(job: Job, tile: Tile, row: int, position: int, count: int) -> Line
 @kernel
 def close_line(job: Job, tile: Tile, row: int, position: int, count: int) -> None:
     """Make what was written to a line reach the result."""
-    if job.gathered[OUT]:
+    if job.gathers and job.gathered[OUT]:
         copy_line(job, tile, OUT, buffer_of(job, OUT), row, position, count, False)
 
 
@@ -204,7 +204,7 @@ def buffer_of(job: Job, slot: int) -> int:
 
 @kernel
 def _packed(job: Job, tile: Tile, slot: int, row: int, position: int, count: int) -> int:
-    if not job.gathered[slot]:
+    if not job.gathers or not job.gathered[slot]:
         return address_of(job, tile, slot, row, position)
     if slot != OUT or job.blends:
         copy_line(job, tile, slot, buffer_of(job, slot), row, position, count, True)

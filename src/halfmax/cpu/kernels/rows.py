@@ -62,7 +62,8 @@ class Rows:
         for row in range(tile.rows):
             given = recall_for_row(job, job.op.conclusion, CONCLUSION, row), _kept(job, tile, row)
             line = open_line(job, tile, row, 0, tile.length)
-            sweep(job, _finish_step, line, tile.length, job.upcoming_in_finish(job, tile, row), given)
+            upcoming = _next_tile(job, tile, row) if job.is_long else Upcoming(None, None, None)
+            sweep(job, _finish_step, line, tile.length, upcoming, given)
             close_line(job, tile, row, 0, tile.length)
 
 
@@ -70,7 +71,7 @@ class Rows:
 def _peak_by_lane(job: Job, line: Line, length: int) -> Vec:
     """NaN is skipped here, and reaches the result through the sum."""
     index = length & -job.bundle.width
-    peak = max_of_vectors(job.peaks_of_bundles(job, line, index))
+    peak = max_of_vectors(_peaks_of_bundles(job, line, index))
     while index + job.width <= length:
         peak = maximum(level_at(job, job.lanes, line, index, job.width), peak)
         index += job.width
@@ -80,16 +81,13 @@ def _peak_by_lane(job: Job, line: Line, length: int) -> Vec:
 
 
 @kernel
-def peaks_of_levels(job: Job, line: Line, length: int) -> Vec:
+def _peaks_of_bundles(job: Job, line: Line, length: int) -> Vec:
+    if job.compares_codes:
+        return extremes_of_codes(job.bundle, line.first, length // job.bundle.width)
     peaks = splat(job.bundle, job.op.padding)
     for index in range(0, length, job.bundle.width):
         peaks = maximum(level_at(job, job.bundle, line, index, job.bundle.width), peaks)
     return peaks
-
-
-@kernel
-def peaks_of_codes(job: Job, line: Line, length: int) -> Vec:
-    return extremes_of_codes(job.bundle, line.first, length // job.bundle.width)
 
 
 @kernel
@@ -159,20 +157,20 @@ def _row_at(job: Job, tile: Tile, row: int, is_far: bool) -> _Row:
 
 @kernel
 def _terms(job: Job, lanes: Lanes, row: _Row, index: int, count: int, top: Vec) -> tuple[Vec, Vec]:
-    if row.is_earlier_due:
-        job.finish_earlier(job, lanes, row.earlier, index, count, row.conclusion, row.kept)
+    if job.overlaps and row.is_earlier_due:
+        finish_at(job, lanes, row.earlier, index, count, row.conclusion, row.kept)
     terms = term_at(job, lanes, row.line, index, count, row.scale, row.is_far, row.kept)
     return demoted(terms, top) if job.op.omits_top else (terms, top)
 
 
 @kernel
 def _ask_ahead(job: Job, tile: Tile, row: int, index: int) -> None:
-    upcoming = next_inputs(job, tile, row)
+    upcoming = _next_tile(job, tile, row)
     ask_for(job, job.bundle, Upcoming(upcoming.first, upcoming.second, None), index)
     if not job.is_long:
         ask_for(job, job.bundle, Upcoming(None, None, stream(job.out, address_of(job, tile, OUT, row, 0))), index)
     elif job.overlaps:
-        earlier = next_inputs(job, earlier_of(tile), row)
+        earlier = _next_tile(job, earlier_of(tile), row)
         ask_for(job, job.bundle, Upcoming(None, None, earlier.out), index)
         if not job.keeps_terms:
             ask_for(job, job.bundle, Upcoming(earlier.first, earlier.second, None), index)
@@ -208,14 +206,9 @@ def _kept(job: Job, tile: Tile, row: int) -> Stream:
 
 
 @kernel
-def next_inputs(job: Job, tile: Tile, row: int) -> Upcoming:
+def _next_tile(job: Job, tile: Tile, row: int) -> Upcoming:
     """The same row of the next tile."""
     row += tile.rows
     first, second = address_of(job, tile, FIRST, row, 0), address_of(job, tile, SECOND, row, 0)
     out = address_of(job, tile, OUT, row, 0)
     return Upcoming(stream(job.first, first), stream(job.second, second), stream(job.out, out))
-
-
-@kernel
-def nothing_upcoming(job: Job, tile: Tile, row: int) -> Upcoming:
-    return Upcoming(None, None, None)

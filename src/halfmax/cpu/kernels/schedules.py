@@ -41,8 +41,8 @@ def short_rows(job: Job, tile: Tile, stages: int, first_part: int, end_part: int
     job.op.summarize(job, tile)
     for lane in range(0, lane_count(job, tile), job.width):
         job.op.deliver(job, tile, lane, _conclusion(job, tile, lane, _summary(job, lane)))
-    if stages & FINISH:
-        job.finish(job, tile)
+    if job.has_full_result and stages & FINISH:
+        job.finisher.finish(job, tile)
 
 
 @kernel
@@ -53,11 +53,11 @@ def long_rows(job: Job, unit: Tile, stages: int, first_part: int, end_part: int)
         _summarize(job, unit, start, end)
     if stages & CONCLUDE:
         _conclude(job, unit)
-    if stages & FINISH and not job.op.reduces:
+    if job.has_full_result and stages & FINISH:
         if job.keeps_terms:  # They are in the frame of their own part, which is then one block.
             for part in range(first_part, end_part):
                 _fetch_conclusions(job, unit, part, 0)
-                job.finish(job, tile_at(job, unit, part * job.block, end, 1))
+                job.finisher.finish(job, tile_at(job, unit, part * job.block, end, 1))
         else:
             _fetch_conclusions(job, unit, 0, 0)
             finish_blocks(job, unit, start, end)
@@ -72,13 +72,8 @@ def span_of(job: Job, first_part: int, end_part: int) -> tuple[int, int]:
 def finish_blocks(job: Job, unit: Tile, start: int, end: int) -> None:
     while start < end:
         tile = tile_at(job, unit, start, end, job.blocks_at_once if job.is_folded else 1)
-        job.finish(job, tile)
+        job.finisher.finish(job, tile)
         start += job.block * _blocks_in(job, tile)
-
-
-@kernel
-def nothing(job: Job, tile: Tile) -> None:
-    """A reduction is done once it has its conclusions."""
 
 
 @kernel
@@ -86,8 +81,9 @@ def _summarize(job: Job, unit: Tile, start: int, end: int) -> None:
     """Merge each block's summary into that of its part, one by one however many blocks make a tile."""
     while start < end:
         tile = tile_at(job, unit, start, end, job.blocks_at_once)
-        for block in range(_blocks_in(job, tile) if unit.is_earlier_due else 0):
-            _fetch_conclusions(job, unit, start // job.block + block, block)
+        if job.overlaps and unit.is_earlier_due:
+            for block in range(_blocks_in(job, tile)):
+                _fetch_conclusions(job, unit, start // job.block + block, block)
         job.tiling.fetch(job, tile)
         job.op.summarize(job, tile)
         for block in range(_blocks_in(job, tile)):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import FINISH
-from halfmax.cpu.kernels.elementary import Frame, exp_in, finite, frame_at, frame_of
+from halfmax.cpu.kernels.elementary import Frame, capped, exp_in, finite, frame_at, frame_of
 from halfmax.cpu.kernels.labels import gather_targets, note_target_results, scatter_target_results, targets_of
 from halfmax.cpu.kernels.lines import mixed
 from halfmax.cpu.kernels.op import Op
@@ -49,7 +49,7 @@ class ScoreGradient(Op):
 
     @kernel
     def finish(job: Job, row: Coefficients, x: Vec, q: Vec) -> Vec:
-        z, slope = job.cap(job, x)
+        z, slope = capped(job, x)
         gradient = _by_z(job, row, row.value, exp_in(job, z, row.frame), z, q) * slope
         return where(row.ignored > 0.0, 0.0, gradient) if job.index.itemsize else gradient
 
@@ -74,7 +74,7 @@ def _coefficients(job: Job, unit: Tile, lane: int) -> Coefficients:
     x, weight, ignored, _ = targets_of(job, lane)
     value, tilt = _plain((others - by_log_prob) / total), _plain(by_entropy / total)
     row = Coefficients(value, frame, peak, tilt, _plain(by_cross), where(ignored, 1.0, 0.0))
-    z, slope = job.cap(job, x)
+    z, slope = capped(job, x)
     term = exp_in(job, z, frame)
     # 1 - p, which cancels only for the peak.
     missed = where(z == peak, top * rest, total - term) / total

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.kernels.elementary import change_of_frame, exp_in, finite, frame_at, log1p
+from halfmax.cpu.kernels.elementary import capped, change_of_frame, exp_in, finite, frame_at, log1p
 from halfmax.cpu.kernels.exact import add_to_wide, add_wide, rounded
 from halfmax.cpu.kernels.labels import gather_targets, targets_of
 from halfmax.cpu.kernels.operands import Tile, store_per_row
@@ -131,7 +131,7 @@ def _deliver_plain_scores(job: Job, tile: Tile, lane: int, summary: Summary) -> 
     log_sum = log1p(job, rest, rest_low)
     logsumexp = fma(summary.level, per_temperature(job), log_sum)
     log_sum += nan_if_infinite(summary.level)
-    log_prob = log_probability(job, job.cap(job, x)[0], summary.level * job.headroom, log_sum)
+    log_prob = log_probability(job, capped(job, x)[0], summary.level * job.headroom, log_sum)
     store_per_row(job, tile, lane, job.peak, where(ignored, 0.0, summary.level))
     store_per_row(job, tile, lane, job.rest, where(ignored, 0.0, rest + rest_low))
     store_per_row(job, tile, lane, job.logsumexp, where(ignored, 0.0, logsumexp))

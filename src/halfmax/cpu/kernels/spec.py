@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 from halfmax import coefficients
 from halfmax.cpu.compiler.functions import Kernel
 from halfmax.cpu.job import FIRST, INDEX, MASK, OUT, PER_ROW_SLOTS, SECOND, Storage, Variant
-from halfmax.cpu.kernels import elementary, entries, lines, schedules, teamwork, xla
+from halfmax.cpu.kernels import elementary, entries, schedules, teamwork, xla
 from halfmax.cpu.kernels.columns import Columns
 from halfmax.cpu.kernels.exact import split_fma
 from halfmax.cpu.kernels.ops import OPS
-from halfmax.cpu.kernels.rows import Rows, next_inputs, nothing_upcoming, peaks_of_codes, peaks_of_levels
+from halfmax.cpu.kernels.rows import Rows
 from halfmax.cpu.kernels.tables import Summary
 from halfmax.cpu.kernels.transposed import Transposed
 from halfmax.cpu.targets import Target
@@ -44,17 +44,12 @@ class Spec:
         self.tiling = TILINGS[variant.tiling]
         self.is_long, self.is_folded, self.is_split = variant.is_long, variant.is_folded, variant.is_split
         self.keeps_terms = variant.keeps_terms and not part
-        self.scales, self.blends = variant.scales, variant.blends
+        self.scales, self.blends, self.caps = variant.scales, variant.blends, variant.caps
         self.schedule = whole.schedule or (schedules.long_rows if variant.is_long else schedules.short_rows)
         self.has_full_result = not whole.reduces
         # Long rows are read again, and finishing them needs no transposing.
-        finisher = Rows if variant.is_long and self.tiling is Transposed and not variant.is_folded else self.tiling
-        self.finish = finisher.finish if self.has_full_result else schedules.nothing
+        self.finisher = Rows if variant.is_long and self.tiling is Transposed and not variant.is_folded else self.tiling
         self.overlaps = variant.overlaps and whole.overlaps
-        self.finish_earlier = lines.finish_at if self.overlaps else lines.never_finish
-        self.upcoming_in_finish = next_inputs if variant.is_long else nothing_upcoming
-        self.cap = elementary.capped if variant.caps else elementary.uncapped
-        self.cap_on_reading = self.cap if self.op.sums else elementary.uncapped  # A gradient needs the slope too.
 
         storages = dict(enumerate(variant.storages))
         self.first, second, mask, self.out = variant.storages[:INDEX]
@@ -67,11 +62,11 @@ class Spec:
         self.stages_second = bool(self.second or storages.get(PER_ROW_SLOTS["cross"]))
         self.itemsizes = tuple(each.itemsize if each else 0 for each in (self.first, self.second, mask, self.out))
         self.flag_storage = Storage("bool", 1)
-        self.gathered = variant.gathered
+        self.gathered, self.gathers = variant.gathered, any(variant.gathered)
         self.may_overflow = any(each and each.name != "float16" for each in (self.first, self.second))
         is_short_float = self.first and self.first.name in MINUS_INFINITY and not self.first.swapped
         are_levels_stored = not (self.mask or variant.caps or variant.op in WEIGHTED)
-        self.peaks_of_bundles = peaks_of_codes if is_short_float and are_levels_stored else peaks_of_levels
+        self.compares_codes = bool(is_short_float and are_levels_stored)
 
         compute = FLOAT32 if variant.compute_bits == 32 else FLOAT64
         self.compute = Storage(compute.name, compute.itemsize)

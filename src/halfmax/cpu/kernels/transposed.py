@@ -181,7 +181,7 @@ def _buffer_step(job: Job, patch: Patch, slot: int) -> int:
 def _copy_patch(job: Job, tile: Tile, patch: Patch, slot: int, inwards: bool) -> None:
     buffer = Spaced(buffer_of(job, slot), _buffer_step(job, patch, slot))
     rows = min(job.width, tile.rows - patch.row) if buffer.step else 1
-    if job.gathered[slot]:
+    if job.gathers and job.gathered[slot]:
         for row in range(rows):
             at = buffer.address + row * buffer.step
             copy_line(job, tile, slot, at, patch.row + row, patch.position, patch.positions, inwards)

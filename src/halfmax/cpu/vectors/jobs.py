@@ -23,6 +23,9 @@ ADDRESSES = ("header", "operands", "scratch", "shared")
 
 
 class JobType(VariantType, Static):
+    def is_constant(self, name: str) -> bool:
+        return name not in Header._fields and name not in ADDRESSES
+
     def attribute_type(self, name: str) -> Any:
         if name in Header._fields:
             return types.float64 if Header.__annotations__[name] is float else types.int64
