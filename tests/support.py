@@ -1,5 +1,7 @@
 """What the tests share. Each new mix of op, format, tiling and options compiles a kernel, so mixes are chosen."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -61,6 +63,18 @@ def assert_within_bound(op, *inputs, **options):
 def assert_same_bits(a, b):
     assert (a.shape, a.dtype) == (b.shape, b.dtype)
     assert a.tobytes() == b.tobytes()
+
+
+def beside_a_guard_page(array, side):
+    """A copy whose first or last byte touches a page that may be neither read nor written."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
+    for guard in (pages[: mmap.PAGESIZE], pages[-mmap.PAGESIZE :]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (size - array.nbytes if side == "end" else 0)
+    copy = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def run_python(source, **environment):

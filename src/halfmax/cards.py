@@ -1,8 +1,9 @@
 """Finding and timing a CUDA or ROCm card, for the commands. PyTorch is imported only when one is asked for."""
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any
+
+from halfmax.extras import import_extra
 
 BEYOND_THE_CACHES = 1 << 29
 """In bytes: twice the largest last-level cache."""
@@ -15,11 +16,8 @@ def find_card(device: str) -> Any:
     kind, colon, number = device.partition(":")
     if kind != "cuda" or (colon and not number.isdecimal()):
         raise ValueError(f"--device is {device!r}; accepted: cpu, cuda or cuda:N, which also name ROCm cards")
-    for package in ("torch", "triton"):
-        if importlib.util.find_spec(package) is None:
-            raise ModuleNotFoundError(f"--device {device} needs {package}: install halfmax with its [gpu] extra")
-    import torch
-
+    torch = import_extra("torch", "gpu")
+    import_extra("triton", "gpu")
     index, count = int(number or 0), torch.cuda.device_count()
     if index >= count:
         raise ValueError(f"--device is {device!r}, but PyTorch {torch.__version__} sees {count} cards")

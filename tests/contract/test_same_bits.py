@@ -38,7 +38,7 @@ def test_the_number_of_columns_changes_nothing(op):
         assert_same_bits(getattr(hm, op)(*(each[:, :columns].copy() for each in inputs), 0), expected[..., :columns])
 
 
-@pytest.mark.parametrize("length", [7, 100, 700])
+@pytest.mark.parametrize("length", [7, 100, 700, 9001])
 @pytest.mark.libraries("numpy", "torch")
 def test_all_layouts_of_a_strided_axis_agree(length):
     x = logits((length, 37), "float32", 10)

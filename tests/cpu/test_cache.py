@@ -36,7 +36,7 @@ def test_concurrent_first_runs_then_a_warm_one_then_an_edited_source(folder, tmp
     assert sorted(folder.iterdir()) == cache.entries()
     assert first_call() == "[0.         0.02040816] False"
 
-    ops = package / "cpu" / "kernels" / "ops.py"
+    ops = package / "cpu" / "kernels" / "op.py"
     ops.write_text(ops.read_text().replace("left_out = 0.0", "left_out = 7.0"))
     assert first_call() == "[7.         0.02040816] True"
 

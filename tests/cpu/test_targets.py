@@ -1,8 +1,6 @@
 """Each target that this machine runs is forced and checked; every target is compiled."""
 
-import ctypes
 import itertools
-import mmap
 
 import numpy as np
 import pytest
@@ -14,6 +12,7 @@ from support import (
     assert_same_bits,
     assert_scores_within_bounds,
     assert_within_bound,
+    beside_a_guard_page,
     inputs_for,
     labels,
     logits,
@@ -32,18 +31,6 @@ from halfmax.scalars import Scalars
 
 # Every op with every format, and each loop with each of either.
 MIXES = [(op, dtype, list(LOOPS)[(i + j) % 5]) for i, op in enumerate(OPS) for j, dtype in enumerate(FORMATS)]
-
-
-def beside_a_guard_page(array, side):
-    """A copy whose first or last byte touches a page that may be neither read nor written."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-    for guard in (pages[: mmap.PAGESIZE], pages[-mmap.PAGESIZE :]):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (size - array.nbytes if side == "end" else 0)
-    copy = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 @pytest.mark.parametrize(("op", "dtype", "loop"), MIXES)
@@ -95,7 +82,7 @@ def test_losses_keep_their_bounds_inside_their_arrays(target, loop, dtype):
 
 
 def test_thin_inner_axes_have_the_bits_of_wide_ones(target):
-    for length in (129, 1100, 20_001):
+    for length in (129, 1024, 1100, 20_001):
         x = logits((length, 40), "float32", 10, 215)
         expected = hm.softmax(x, 0)
         for columns, side in itertools.product((2, 3, 7), ("start", "end")):
@@ -126,7 +113,7 @@ def test_a_nan_of_any_payload_stays_a_nan_in_bfloat16(target):
 def test_the_guard_pages_do_catch_a_stray_read():
     source = """
         import subprocess, sys
-        stray = "import ctypes, numpy; from cpu.test_targets import beside_a_guard_page as guarded;" \\
+        stray = "import ctypes, numpy; from support import beside_a_guard_page as guarded;" \\
             "x = guarded(numpy.ones(3), 'end'); ctypes.string_at(x.ctypes.data, x.nbytes + 1)"
         print(subprocess.run([sys.executable, "-c", stray]).returncode)
     """

@@ -41,14 +41,12 @@ class Pool:
             error = TypeError if threads is None else ValueError
             raise error(f"the number of threads is {count!r}; accepted: an integer from 1 to {MOST_THREADS}")
         if self.is_staffed:
-            self.make_room(threads, start_workers=True)  # If memory runs out, the count stays as it was.
+            self.staff(threads)  # If memory runs out, the count stays as it was.
         self._chosen = threads
-        if self.is_staffed:
-            self.staff()
 
-    def staff(self) -> None:
+    def staff(self, threads: int | None = None) -> None:
         """Start any workers that are missing, and let NumPy's and JAX's jobs use them."""
-        threads = self.make_room(self.threads, start_workers=True)
+        threads = self.make_room(threads or self.threads, start_workers=True)
         word_at(self.address + job.POOL_THREADS).value = threads
         self.is_staffed = True
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from halfmax.cpu.geometry import Geometry
-from halfmax.cpu.job import Variant
+from halfmax.cpu.job import MOST_TILE_ROWS, Variant
 from halfmax.cpu.pool import usable_cores
 
 ROWS_TILE_BYTES = 1 << 13
@@ -71,7 +71,8 @@ def sizes_for(variant: Variant, geometry: Geometry) -> Sizes:
 def _transposed_rows(geometry: Geometry, width: int, bytes_per_row: int) -> int:
     fold = geometry.fold.size
     whole_bundles = 4 // math.gcd(4, fold) * width
-    if whole_bundles * bytes_per_row > LARGEST_TRANSPOSED_TILE_BYTES or geometry.across.size < 2 * whole_bundles:
+    most = min(LARGEST_TRANSPOSED_TILE_BYTES // bytes_per_row, MOST_TILE_ROWS // fold, geometry.across.size // 2)
+    if whole_bundles > most:
         return width
     fitting = min(TRANSPOSED_TILE_BYTES // bytes_per_row, 32 * width // fold)
     return whole_bundles * max(1, fitting // whole_bundles)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halfmax.arguments import not_real
+from halfmax.extras import import_extra
 from halfmax.formats import Array
 from halfmax.frontends.torch.launch import run
 from halfmax.gaussians.cpu.launch import Cpu
@@ -101,10 +102,9 @@ def _on_cpu(op: str, problem: Problem, *more: Tensor) -> Any:
 
 
 def _on_card(op: str, problem: Problem, *more: Tensor) -> Any:
-    try:
-        from halfmax.gaussians.gpu.launch import Gpu
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("tensors on a card need Triton: install halfmax with its [gpu] extra") from error
+    import_extra("triton", "gpu")
+    from halfmax.gaussians.gpu.launch import Gpu
+
     with torch.cuda.device_of(problem.flux):
         return getattr(Gpu(_explain), op)(problem, *more)
 

@@ -1,0 +1,41 @@
+"""Kernels check no bounds, so every plan must fit a thread's scratch, on targets that this machine lacks too."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from halfmax.cpu import job
+from halfmax.cpu.calls import c_strides, operand_of
+from halfmax.cpu.plan import choose_variant
+from halfmax.cpu.targets import TARGETS
+from halfmax.cpu.tuning import sizes_for
+from halfmax.scalars import Scalars
+
+OUTER = (1, 3, 100, 100_000)
+LENGTHS = (1, 2, 7, 31, 63, 64, 200, 256, 257, 1024, 1025, 4096, 4097, 131072, 262144, 262145, 10**7)
+INNER = (*range(1, 18), 33, 256, 257, 513, 100_000)
+
+
+@pytest.mark.parametrize("target", ["avx512", "avx2"])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_every_tile_fits(target, dtype):
+    for *shape, step in itertools.product(OUTER, LENGTHS, INNER, (1, 2)):
+        strides = c_strides(tuple(shape), step * np.dtype(dtype).itemsize)
+        x = operand_of((tuple(shape), strides, np.dtype(dtype)), 3)
+        variant, geometry = choose_variant(TARGETS[target], "softmax", shape, (1,), [x, None, None, x], Scalars())
+        sizes, itemsize = sizes_for(variant, geometry), variant.compute_bits // 8
+        width, positions = variant.target.vector_bytes // itemsize, min(geometry.length, geometry.block)
+        unit_lanes, lanes = (
+            geometry.fold.size * -(-rows // width) * width
+            for rows in (sizes.tile_rows, max(sizes.tile_rows, sizes.blocks_at_once))
+        )
+        assert lanes <= job.MOST_TILE_ROWS, shape
+        assert (lanes if variant.tiling == "columns" else positions) * itemsize <= job.BUFFER_BYTES, shape
+        if variant.tiling == "rows" and variant.keeps_terms:
+            assert sizes.tile_rows * -(-geometry.length // width) * width * itemsize <= job.KEPT_BYTES, shape
+        elif variant.tiling != "rows":
+            spill = 3 * lanes // geometry.fold.size if variant.tiling == "transposed" else 0  # Of a last quad.
+            assert (positions * lanes + spill) * itemsize <= job.STAGE_BYTES, shape
+        summaries = -(-geometry.length // geometry.part_length) + 1
+        assert summaries * job.MOST_NUMBERS_PER_ROW * unit_lanes * itemsize <= job.SUMMARIES_BYTES, shape

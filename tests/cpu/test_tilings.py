@@ -1,0 +1,72 @@
+"""Where the tilings take short cuts: spilling quads, overlapped tiles, paired lanes and maxima among codes."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support import assert_same_bits, assert_within_bound, beside_a_guard_page, inputs_for, logits
+
+import halfmax as hm
+from halfmax.formats import widen
+
+
+@pytest.mark.parametrize("length", range(1, 32))
+def test_a_short_rows_last_quad_harms_no_neighbour(length):
+    for rows, side in zip((7, 8, 9, 12, 37, 600), itertools.cycle(("start", "end"))):
+        x = beside_a_guard_page(logits((rows, length), "float32", 10), side)
+        x[rows // 2, 0] = np.nan
+        expected = assert_within_bound("softmax", x)
+        assert_same_bits(hm.softmax(x, out=x), expected)
+
+        x, where = logits((rows, length), "float16"), logits((rows, length), "float32", seed=1) > -1
+        x, where, out = (beside_a_guard_page(each, side) for each in (x, where, x))
+        assert_within_bound("softmax", x, where=where, out=out, alpha=2, beta=3)
+
+
+@pytest.mark.parametrize("length", [5, 8, 11])
+def test_the_gaps_between_short_rows_stay_unwritten(length):
+    x, wider = logits((75, length), "float32"), np.full((75, length + 1), 7, "float32")
+    assert_within_bound("softmax", x, out=wider[:, :-1])
+    assert (wider[:, -1] == 7).all()
+
+
+@pytest.mark.parametrize("shape", [(203, 301), (9, 9001), (11, 21, 83), (7, 1031, 25)])
+@pytest.mark.parametrize("op", ["softmax", "softmax_backward", "log_softmax_backward"])
+def test_a_tile_that_is_finished_late_keeps_its_own_scale(op, shape, threads):
+    """Neighbouring tiles differ in their offset, and in whether their sums must be taken again, scaled down."""
+    threads(1)
+    inputs = inputs_for(op, logits(shape, "float32"), 1)
+    for row in np.random.default_rng(0).choice(shape[0], 4, replace=False):
+        inputs[-1][row] = inputs[-1][row] + 5000 if op == "softmax" else inputs[-1][row] * 1e30
+    expected = assert_within_bound(op, *inputs, axis=1)
+    one_by_one = [getattr(hm, op)(*(each[[row]] for each in inputs), 1) for row in range(shape[0])]
+    assert_same_bits(np.concatenate(one_by_one), expected)
+    assert_same_bits(getattr(hm, op)(*inputs, 1, out=inputs[-1]), expected)
+
+
+@pytest.mark.parametrize("shape", [(203, 301), (11, 21, 83)])
+def test_a_tile_that_is_finished_late_is_blended_once_with_its_own_mask(shape, threads):
+    threads(1)
+    x, where = logits(shape, "float16"), logits(shape, "float32", seed=1) > -1
+    assert_within_bound("softmax", x, axis=1, where=where, out=logits(shape, "float16", seed=2), alpha=2, beta=3)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_other_operands_follow_the_pairs_of_bfloat16(axis):
+    y, _ = inputs_for("softmax_backward", logits((83, 301), "bfloat16"), axis)
+    dy, where = logits(y.shape, "float16", seed=1), logits(y.shape, "float32", seed=2) > -1
+    assert_within_bound("softmax_backward", y, dy, axis=axis, where=where, dtype="float32")
+
+
+def test_paired_columns_have_the_bits_of_single_ones():
+    x = logits((21, 83), "bfloat16", 10)
+    expected = hm.softmax(x, 0)
+    for start in (1, 40, 75):
+        assert_same_bits(hm.softmax(x[:, start:], 0), expected[:, start:])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("peak", "others"), [(900, 5), (900, -2000), (-900, -2000), (-0.0, -2000), (0, -np.inf)])
+def test_a_16_bit_maximum_is_found_wherever_it_lies(dtype, peak, others):
+    x = np.where(np.eye(301), peak, others).astype(dtype)
+    np.testing.assert_array_equal(widen(hm.softmax(x)), np.eye(301))
