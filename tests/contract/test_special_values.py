@@ -30,6 +30,17 @@ def test_the_table(dtype, row, softmax, log_softmax, logsumexp):
 
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("dtype", FORMATS)
+def test_a_rows_only_class_gets_exactly_one(dtype, loop):
+    shape, axis = LOOPS[loop]
+    for seed in range(5):
+        x = logits(shape, dtype, 30, seed=seed)
+        is_winner = np.arange(shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1)) == x.argmax(axis, keepdims=True)
+        x[~is_winner] = -inf
+        assert_array_equal(hm.softmax(x, axis).astype(float), is_winner)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("op", FORWARD)
 def test_special_values_anywhere_in_any_loop_affect_only_their_row(op, dtype, loop):
     shape, axis = LOOPS[loop]

@@ -102,6 +102,10 @@ def test_short_inner_axes_have_the_bits_of_wide_ones(target, op, dtype, length):
         assert_same_bits(getattr(hm, op)(*spaced, 1, where=where), expected[..., : 2 * inner : 2])
 
 
+def test_a_row_of_one_gives_exactly_one(target):
+    assert (hm.softmax(logits((100_000, 1), "float32", 30)) == 1).all()
+
+
 def test_a_nan_of_any_payload_stays_a_nan_in_bfloat16(target):
     nans = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001], "uint32").view("float32")
     x = logits((3, 301), "bfloat16")

@@ -27,7 +27,8 @@ from halfmax.cpu.vectors.types import Vec
 class Share(NamedTuple):
     """What to multiply an exponential in the frame by, and a factor for `dy` or for the result."""
 
-    value: Vec
+    high: Vec
+    low: Vec
     factor: Vec
     frame: Frame
 
@@ -38,7 +39,8 @@ class Softmax(Exponentials):
 
     @kernel
     def conclude(job: Job, summary: Summary, upstream: Vec) -> Share:
-        return _share(job, summary, _reciprocal(job, summary), upstream)
+        high, low = _reciprocal(job, summary)
+        return _share(job, summary, high, low, upstream)
 
     @kernel
     def for_part(job: Job, row: Share, summary: Summary) -> Share:
@@ -46,7 +48,7 @@ class Softmax(Exponentials):
 
     @kernel
     def finish(job: Job, row: Share, x: Vec, _: Vec) -> Vec:
-        return row.value * _term(job, row, x)
+        return _probability(job, row, x)
 
 
 class Logarithm(NamedTuple):
@@ -140,8 +142,9 @@ class LogSoftmaxGradient(Both):
     @kernel
     def conclude(job: Job, summary: Summaries, _: Vec) -> Share:
         exponentials, gradients = summary
-        value = -rounded(gradients.high, gradients.low) * _reciprocal(job, exponentials)
-        return _share(job, exponentials, value, gradients.level)
+        high, low = _reciprocal(job, exponentials)
+        value = -rounded(gradients.high, gradients.low) * (high + low)
+        return _share(job, exponentials, value, value, gradients.level)
 
     @kernel
     def for_part(job: Job, row: Share, summary: Summaries) -> Share:
@@ -149,7 +152,7 @@ class LogSoftmaxGradient(Both):
 
     @kernel
     def finish(job: Job, row: Share, x: Vec, dy: Vec) -> Vec:
-        return _added_at_level(job, _term(job, row, x), row.value, dy, row.factor, _inverse(row.factor))
+        return _added_at_level(job, _term(job, row, x), row.high, dy, row.factor, _inverse(row.factor))
 
 
 class LogSumExpGradient(Softmax):
@@ -157,17 +160,25 @@ class LogSumExpGradient(Softmax):
 
     @kernel
     def finish(job: Job, row: Share, x: Vec, _: Vec) -> Vec:
-        return row.value * _term(job, row, x) * row.factor
+        return _probability(job, row, x) * row.factor
 
 
 @kernel
-def _reciprocal(job: Job, summary: Summary) -> Vec:
-    high, low = two_sum(summary.high, summary.low) if job.is_precise else (summary.high, summary.low)
-    reciprocal = 1.0 / high
-    if job.is_precise:
-        shortfall = job.exact_fma(-reciprocal, high, splat(job.lanes, 1.0)) - reciprocal * low
-        reciprocal = fma(reciprocal, shortfall, reciprocal)
-    return reciprocal + nan_if_infinite(summary.level)
+def _reciprocal(job: Job, summary: Summary) -> tuple[Vec, Vec]:
+    """Of the sum, in two parts. With one float, a term that is the whole sum would not always give exactly 1."""
+    if not job.is_precise:
+        return 1.0 / summary.high + nan_if_infinite(summary.level), splat(job.lanes, 0.0)
+    high, low = two_sum(summary.high, summary.low)
+    # For targets that round both products, the first part is a little short and the second a hair long.
+    reciprocal = (1.0 - 2.0 / job.rounder) / high
+    shortfall = job.exact_fma(-reciprocal, high, splat(job.lanes, 1.0)) - reciprocal * low
+    return reciprocal + nan_if_infinite(summary.level), 1.005 * reciprocal * shortfall
+
+
+@kernel
+def _probability(job: Job, row: Share, x: Vec) -> Vec:
+    term = _term(job, row, x)
+    return fma(term, row.high, term * row.low) if job.is_precise else term * row.high
 
 
 @kernel
@@ -177,14 +188,15 @@ def _term(job: Job, row: Share, x: Vec) -> Vec:
 
 
 @kernel
-def _share(job: Job, summary: Summary, value: Vec, factor: Vec) -> Share:
+def _share(job: Job, summary: Summary, high: Vec, low: Vec, factor: Vec) -> Share:
     # The terms of a short row are all kept, so nothing will ask for their frame.
-    return Share(value, factor, frame_at(job, summary.level) if job.is_long else Frame(value, value, value, value))
+    return Share(high, low, factor, frame_at(job, summary.level) if job.is_long else Frame(high, high, high, high))
 
 
 @kernel
 def _share_of_part(job: Job, row: Share, summary: Summary) -> Share:
-    return Share(row.value * change_of_frame(job, frame_at(job, summary.level), row.frame), row.factor, row.frame)
+    change = change_of_frame(job, frame_at(job, summary.level), row.frame)
+    return Share(row.high * change, row.low * change, row.factor, row.frame)
 
 
 @kernel

@@ -21,7 +21,7 @@ from halfmax.gpu.kernels.statistics import (
 )
 from halfmax.gpu.kernels.summaries import Summary
 from halfmax.gpu.kernels.tiles import Rows, Tile, load_per_row, store_per_row
-from halfmax.gpu.kernels.wide import quotient, rounded, scaled, widen
+from halfmax.gpu.kernels.wide import Wide, quotient, rounded, scaled, widen
 
 
 class Softmax(Exponentials):
@@ -34,7 +34,7 @@ class Softmax(Exponentials):
     @triton.jit
     def finish(spec: tl.constexpr, job: Job, tile: Tile, values: tl.tuple, row: tl.tuple) -> tl.tensor:
         frame, normaliser = row
-        return exp(spec, job.numbers, values[0], frame) * normaliser
+        return _times(spec, exp(spec, job.numbers, values[0], frame), normaliser)
 
 
 class LogSoftmax(PeakApart):
@@ -109,7 +109,7 @@ class LogSoftmaxGradient(Exponentials):
     @triton.jit
     def conclude(spec: tl.constexpr, job: Job, rows: Rows, summary: Summary) -> tl.tuple:
         total, factor = gradient_total(spec, summary.sums[1], summary.sums[2])
-        return frame_at(spec, job.numbers, summary.peak), total * _normaliser(spec, summary), factor
+        return frame_at(spec, job.numbers, summary.peak), total * rounded(_normaliser(spec, summary)), factor
 
     @triton.jit
     def finish(spec: tl.constexpr, job: Job, tile: Tile, values: tl.tuple, row: tl.tuple) -> tl.tensor:
@@ -129,10 +129,18 @@ class LogSumExpGradient(Softmax):
     @triton.jit
     def finish(spec: tl.constexpr, job: Job, tile: Tile, values: tl.tuple, row: tl.tuple) -> tl.tensor:
         frame, normaliser, upstream = row
-        return exp(spec, job.numbers, values[0], frame) * normaliser * upstream
+        return _times(spec, exp(spec, job.numbers, values[0], frame), normaliser) * upstream
 
 
 @triton.jit
-def _normaliser(spec: tl.constexpr, summary: Summary) -> tl.tensor:
-    one = widen(1.0 + nan_if_infinite(summary.peak))
-    return rounded(quotient(spec, one, summary.sums[0]))
+def _normaliser(spec: tl.constexpr, summary: Summary) -> Wide:
+    return quotient(spec, widen(1.0 + nan_if_infinite(summary.peak)), summary.sums[0])
+
+
+@triton.jit
+def _times(spec: tl.constexpr, term: tl.tensor, normaliser: Wide) -> tl.tensor:
+    """With one float for the normaliser, a term that is the whole sum would not always give exactly 1."""
+    if spec.is_precise:
+        return tl.fma(term, normaliser.high, term * normaliser.low)
+    else:
+        return term * normaliser.high
