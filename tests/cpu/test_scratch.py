@@ -14,7 +14,7 @@ from halfmax.scalars import Scalars
 
 OUTER = (1, 3, 100, 100_000)
 LENGTHS = (1, 2, 7, 31, 63, 64, 200, 256, 257, 1024, 1025, 4096, 4097, 131072, 262144, 262145, 10**7)
-INNER = (*range(1, 18), 33, 256, 257, 513, 100_000)
+INNER = (*range(1, 18), 33, 256, 257, 513, 1024, 2048, 2049, 4096, 4097, 100_000)
 
 
 @pytest.mark.parametrize("target", ["avx512", "avx2"])
@@ -34,8 +34,10 @@ def test_every_tile_fits(target, dtype):
         assert (lanes if variant.tiling == "columns" else positions) * itemsize <= job.BUFFER_BYTES, shape
         if variant.tiling == "rows" and variant.keeps_terms:
             assert sizes.tile_rows * -(-geometry.length // width) * width * itemsize <= job.KEPT_BYTES, shape
-        elif variant.tiling != "rows":
-            spill = 3 * lanes // geometry.fold.size if variant.tiling == "transposed" else 0  # Of a last quad.
-            assert (positions * lanes + spill) * itemsize <= job.STAGE_BYTES, shape
+        elif variant.tiling == "columns" and variant.keeps_terms:
+            assert positions * lanes * itemsize <= 2 * job.STAGE_BYTES, shape
+        elif variant.tiling == "transposed":
+            last_quads_spill = 3 * lanes // geometry.fold.size
+            assert (positions * lanes + last_quads_spill) * itemsize <= job.STAGE_BYTES, shape
         summaries = -(-geometry.length // geometry.part_length) + 1
         assert summaries * job.MOST_NUMBERS_PER_ROW * unit_lanes * itemsize <= job.SUMMARIES_BYTES, shape

@@ -51,6 +51,17 @@ def test_a_tile_that_is_finished_late_is_blended_once_with_its_own_mask(shape, t
     assert_within_bound("softmax", x, axis=1, where=where, out=logits(shape, "float16", seed=2), alpha=2, beta=3)
 
 
+@pytest.mark.parametrize("shape", [(1031, 4096), (2, 7, 4093), (2, 512, 1024)])
+def test_the_widest_tiles_have_the_bits_of_narrow_ones(shape):
+    x = logits(shape, "float32", 10)
+    for op in ("softmax", "softmax_backward"):
+        inputs = (x,) if op == "softmax" else (hm.softmax(x, -2), x)
+        got = getattr(hm, op)(*inputs, -2)
+        for columns in (slice(40), slice(-40, None)):
+            narrow = assert_within_bound(op, *(each[..., columns].copy() for each in inputs), axis=-2)
+            assert_same_bits(got[..., columns], narrow)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_other_operands_follow_the_pairs_of_bfloat16(axis):
     y, _ = inputs_for("softmax_backward", logits((83, 301), "bfloat16"), axis)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from halfmax.cpu.geometry import Geometry
-from halfmax.cpu.job import MOST_TILE_ROWS, Variant
+from halfmax.cpu.job import BUFFER_BYTES, MOST_TILE_ROWS, SECOND, STAGE_BYTES, Variant
 from halfmax.cpu.pool import usable_cores
 
 ROWS_TILE_BYTES = 1 << 13
@@ -13,6 +13,8 @@ LARGEST_TRANSPOSED_TILE_BYTES = 1 << 18
 """Beyond this, a smaller stage is worth more than lines of whole bundles."""
 LINE_BYTES = 1024
 """Memory is slow unless it is read in stretches of about this size, or twice that if a row is long."""
+WHOLE_LINE_BYTES = 4096
+"""A tile of whole lines is one stretch, and up to twice as fast. Where memory is the limit, any that fits is taken."""
 BLOCKS_AT_ONCE = 4
 BYTES_PER_TASK = 1 << 16
 BYTES_PER_THREAD = 1 << 17
@@ -41,19 +43,18 @@ def sizes_for(variant: Variant, geometry: Geometry) -> Sizes:
     width, row_elements = variant.target.vector_bytes // itemsize, geometry.length * geometry.fold.size
     elements = outer * rows * row_elements
     threads = max(1, elements * itemsize // BYTES_PER_THREAD)
-    tile_bytes_per_row = min(geometry.length, geometry.block) * geometry.fold.size * itemsize
     blocks_at_once = 1
     if geometry.is_split:
         vectors = 4 if geometry.fold.size == 1 else 1  # With a fold, the table's layout needs whole tiles alike.
         tile_rows, blocks_at_once = 1, BLOCKS_AT_ONCE if geometry.tiling == "rows" else vectors * width
     elif geometry.tiling == "rows":
-        fitting = ROWS_TILE_BYTES // tile_bytes_per_row
+        inputs = sum(each.itemsize for each in variant.storages[: SECOND + 1] if each)
+        fitting = ROWS_TILE_BYTES // (geometry.length * max(itemsize, inputs))
         tile_rows = max(2, fitting) if fitting < width else width * min(4, fitting // width)
     elif geometry.tiling == "transposed":
-        tile_rows = _transposed_rows(geometry, width, tile_bytes_per_row)
-    else:  # Threads share a long row's parts, but need whole tiles of short ones.
-        sharing = 1 if variant.is_long else min(threads, usable_cores())
-        tile_rows = _even_tiles(rows, outer, sharing, LINE_BYTES * (1 + variant.is_long) // itemsize, 4 * width)
+        tile_rows = _transposed_rows(geometry, width, itemsize)
+    else:
+        tile_rows = _column_rows(variant, geometry, outer, min(threads, usable_cores()))
     tiles_across = _ceil_div(rows, tile_rows)
     return Sizes(
         useful_threads=threads,
@@ -68,14 +69,28 @@ def sizes_for(variant: Variant, geometry: Geometry) -> Sizes:
     )
 
 
-def _transposed_rows(geometry: Geometry, width: int, bytes_per_row: int) -> int:
+def _transposed_rows(geometry: Geometry, width: int, itemsize: int) -> int:
     fold = geometry.fold.size
+    bytes_per_row = min(geometry.length, geometry.block) * fold * itemsize
     whole_bundles = 4 // math.gcd(4, fold) * width
     most = min(LARGEST_TRANSPOSED_TILE_BYTES // bytes_per_row, MOST_TILE_ROWS // fold, geometry.across.size // 2)
     if whole_bundles > most:
         return width
     fitting = min(TRANSPOSED_TILE_BYTES // bytes_per_row, 32 * width // fold)
     return whole_bundles * max(1, fitting // whole_bundles)
+
+
+def _column_rows(variant: Variant, geometry: Geometry, outer: int, threads: int) -> int:
+    itemsize, rows = variant.compute_bits // 8, geometry.across.size
+    width = variant.target.vector_bytes // itemsize
+    sharing = 1 if variant.is_long else threads  # Threads share a long row's parts, but need whole tiles of short ones.
+    most = BUFFER_BYTES if variant.is_long or variant.storages[SECOND] else WHOLE_LINE_BYTES
+    if variant.keeps_terms:
+        most = min(most, 2 * STAGE_BYTES // geometry.length)
+    padded = width * _ceil_div(rows, width)
+    if padded * itemsize <= most and (outer % sharing == 0 or outer >= 4 * sharing):
+        return padded
+    return _even_tiles(rows, outer, sharing, LINE_BYTES * (1 + variant.is_long) // itemsize, 4 * width)
 
 
 def _even_tiles(rows: int, outer: int, threads: int, most: int, bundle: int) -> int:
