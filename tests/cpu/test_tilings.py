@@ -1,4 +1,4 @@
-"""Where the tilings take short cuts: spilling quads, overlapped tiles, paired lanes and maxima among codes."""
+"""Where the tilings take short cuts: spilling quads, overlapped tiles, paired lanes, codes and gathers."""
 
 import itertools
 
@@ -81,3 +81,31 @@ def test_paired_columns_have_the_bits_of_single_ones():
 def test_a_16_bit_maximum_is_found_wherever_it_lies(dtype, peak, others):
     x = np.where(np.eye(301), peak, others).astype(dtype)
     np.testing.assert_array_equal(widen(hm.softmax(x)), np.eye(301))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_every_other_element_is_read_up_to_the_last_and_no_further(dtype):
+    for length in (65, 66, 80, 81, 127, 256, 259):
+        spaced = beside_a_guard_page(logits((3, 2 * length - 1), dtype), "end")[:, ::2]
+        assert_same_bits(hm.softmax(spaced), hm.softmax(np.asfortranarray(spaced)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "axis", "length"), [("float16", 1, 70), ("float64", 1, 70), ("float32", 0, 70), ("float32", 1, 9001)]
+)
+def test_transposed_gradients_and_masks_change_no_bit(dtype, axis, length):
+    for rows, side in zip((3, 16, 37, 70), itertools.cycle(("start", "end"))):
+        y, dy = inputs_for("softmax_backward", logits((rows, length), dtype), axis)
+        crossed = beside_a_guard_page(dy.T, side).T
+        assert_same_bits(hm.softmax_backward(y, crossed, axis), hm.softmax_backward(y, dy, axis))
+        if dtype == "float32":
+            x, where = logits(y.shape, dtype, 300), dy > -1
+            crossed = beside_a_guard_page(where.T, side).T
+            assert_same_bits(hm.softmax(x, axis, where=crossed), hm.softmax(x, axis, where=where))
+
+
+def test_a_transposed_soft_target_of_long_rows_changes_no_bit():
+    x, soft = logits((37, 9001), "bfloat16"), hm.softmax(logits((37, 9001), "float32", seed=1))
+    got, expected = (hm.cross_entropy_and_grad(x, each, reduction="none") for each in (np.asfortranarray(soft), soft))
+    assert_same_bits(got[0], expected[0])
+    assert_same_bits(got[1], expected[1])

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from halfmax.cpu.job import FIRST, MOST_PARTS, MOST_SLOTS, Tiling
+from halfmax.cpu.job import FIRST, MOST_PARTS, MOST_SLOTS, OUT, Tiling
 from halfmax.layouts import Axis, innermost_first, is_packed, merged
 
 # These set the order of a sum, and so its bits.
@@ -45,6 +45,12 @@ class Geometry(NamedTuple):
         most_parts = MOST_PARTS if self.tiling == "rows" else MOST_PARTS // 4
         return self.block * -(-self.length // (self.block * most_parts))
 
+    @property
+    def is_crossed(self) -> bool:
+        """Whether an input's rows lie closer together than the elements of one, as in a transposed gradient."""
+        steps = zip(self.across.strides[:OUT], self.along[0].strides, strict=False)
+        return any(0 < abs(across) < abs(along) for across, along in steps)
+
     def is_packed(self, slot: int, itemsize: int) -> bool:
         """Whether vectors can be loaded from this operand where it lies."""
         if self.tiling == "columns":
@@ -64,10 +70,10 @@ def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width
     others = merged([axes[each] for each in order if each not in reduced], MOST_SLOTS)
     length, step = math.prod(axis.size for axis in along), along[0].strides[FIRST]
     if step == itemsize and length >= shortest_along:
-        block = VECTORS_IN_A_BLOCK * width
-        if length > block:
-            return Geometry("rows", block, along, NO_AXIS, others, is_split=True)
-        return Geometry("rows", block, along, *_across_and_outer(others, width))
+        rows = Geometry("rows", VECTORS_IN_A_BLOCK * width, along, *_across_and_outer(others, width))
+        if length > rows.block and not rows.is_crossed:
+            return rows._replace(across=NO_AXIS, outer=others, is_split=True)
+        return rows
 
     block = length if length <= LONGEST_WHOLE_COLUMN else VECTORS_IN_A_BLOCK
     fold, inner = NO_AXIS, others[0]
@@ -76,7 +82,8 @@ def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width
             return Geometry("columns", block, along, inner, others[1:])
         fold, others = inner, others[1:] or [Axis(1, inner.strides)]
     across, outer = _across_and_outer(others, width)
-    if 2 * across.size <= width and length > block:
+    fills_bundles_alone = fold.size == 1 and length >= 4 * width * block
+    if length > block and (fills_bundles_alone or 2 * across.size <= width):
         return Geometry("transposed", block, along, NO_AXIS, others, fold, is_split=True)
     if fold.size > across.size:
         return Geometry("columns", block, along, fold, others)

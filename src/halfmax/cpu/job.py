@@ -143,7 +143,7 @@ MOST_TILE_ROWS = 4096
 MOST_NUMBERS_PER_ROW = 12
 """In one summary or conclusion."""
 
-# A thread's scratch, as offsets in bytes. When threads share a unit, they use one thread's last two areas.
+# A thread's scratch, as offsets in bytes. When threads share a unit, they use one thread's summaries and kept terms.
 BUFFER_BYTES = 1 << 14
 TABLE_PITCH = MOST_TILE_ROWS + 64
 """In numbers. Not a power of two, which would put all of a row's numbers in one cache set."""
@@ -155,7 +155,10 @@ STAGE_AT = TABLES_AT + 3 * MOST_NUMBERS_PER_ROW * TABLE_PITCH * 8
 SUMMARIES_AT = STAGE_AT + 2 * STAGE_BYTES
 SUMMARIES_BYTES = (MOST_PARTS // 4 + 1) * MOST_NUMBERS_PER_ROW * BUFFER_BYTES
 KEPT_AT = SUMMARIES_AT + SUMMARIES_BYTES
-SCRATCH_BYTES = KEPT_AT + KEPT_BYTES
+GATHERED_AT = KEPT_AT + KEPT_BYTES
+GATHERED_BYTES = 9 << 17
+"""For each input."""
+SCRATCH_BYTES = GATHERED_AT + OUT * GATHERED_BYTES
 
 # The thread pool's memory, as offsets in bytes. Words that different threads write are a cache line apart.
 POOL_TAKEN, POOL_THREADS, POOL_JOIN, POOL_ROUND, POOL_JOINED, POOL_SEATS = 0, 8, 16, 64, 72, 128

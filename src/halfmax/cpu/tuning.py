@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from halfmax.cpu.geometry import Geometry
-from halfmax.cpu.job import BUFFER_BYTES, MOST_TILE_ROWS, SECOND, STAGE_BYTES, Variant
+from halfmax.cpu.job import BUFFER_BYTES, KEPT_BYTES, MOST_TILE_ROWS, OUT, SECOND, STAGE_BYTES, Variant
 from halfmax.cpu.pool import usable_cores
 
 ROWS_TILE_BYTES = 1 << 13
@@ -15,6 +15,8 @@ LINE_BYTES = 1024
 """Memory is slow unless it is read in stretches of about this size, or twice that if a row is long."""
 WHOLE_LINE_BYTES = 4096
 """A tile of whole lines is one stretch, and up to twice as fast. Where memory is the limit, any that fits is taken."""
+CROSSED_ROWS = 32
+"""Enough for the elements of one position to fill a cache line."""
 BLOCKS_AT_ONCE = 4
 BYTES_PER_TASK = 1 << 16
 BYTES_PER_THREAD = 1 << 17
@@ -48,9 +50,7 @@ def sizes_for(variant: Variant, geometry: Geometry) -> Sizes:
         vectors = 4 if geometry.fold.size == 1 else 1  # With a fold, the table's layout needs whole tiles alike.
         tile_rows, blocks_at_once = 1, BLOCKS_AT_ONCE if geometry.tiling == "rows" else vectors * width
     elif geometry.tiling == "rows":
-        inputs = sum(each.itemsize for each in variant.storages[: SECOND + 1] if each)
-        fitting = ROWS_TILE_BYTES // (geometry.length * max(itemsize, inputs))
-        tile_rows = max(2, fitting) if fitting < width else width * min(4, fitting // width)
+        tile_rows = _contiguous_rows(variant, geometry, width, itemsize)
     elif geometry.tiling == "transposed":
         tile_rows = _transposed_rows(geometry, width, itemsize)
     else:
@@ -67,6 +67,16 @@ def sizes_for(variant: Variant, geometry: Geometry) -> Sizes:
         tile_rows=tile_rows,
         tiles_across=tiles_across,
     )
+
+
+def _contiguous_rows(variant: Variant, geometry: Geometry, width: int, itemsize: int) -> int:
+    inputs = sum(each.itemsize for each in variant.storages[: SECOND + 1] if each)
+    fitting = ROWS_TILE_BYTES // (geometry.length * max(itemsize, inputs))
+    rows = max(2, fitting) if fitting < width else width * min(4, fitting // width)
+    if geometry.is_crossed:
+        rows = max(rows, CROSSED_ROWS)
+    padded_length = width * _ceil_div(geometry.length, width)
+    return min(rows, KEPT_BYTES // (padded_length * itemsize)) if variant.keeps_terms else rows
 
 
 def _transposed_rows(geometry: Geometry, width: int, itemsize: int) -> int:
@@ -87,8 +97,8 @@ def _column_rows(variant: Variant, geometry: Geometry, outer: int, threads: int)
     most = BUFFER_BYTES if variant.is_long or variant.storages[SECOND] else WHOLE_LINE_BYTES
     if variant.keeps_terms:
         most = min(most, 2 * STAGE_BYTES // geometry.length)
-    padded = width * _ceil_div(rows, width)
-    if padded * itemsize <= most and (outer % sharing == 0 or outer >= 4 * sharing):
+    padded, is_shared_evenly = width * _ceil_div(rows, width), outer % sharing == 0 or outer >= 4 * sharing
+    if padded * itemsize <= most and is_shared_evenly and not any(variant.gathered[:OUT]):
         return padded
     return _even_tiles(rows, outer, sharing, LINE_BYTES * (1 + variant.is_long) // itemsize, 4 * width)
 

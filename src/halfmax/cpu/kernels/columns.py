@@ -2,9 +2,10 @@
 
 from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import FIRST, OUT, SECOND
+from halfmax.cpu.kernels.gathering import close_line, gather_inputs, open_line
 from halfmax.cpu.kernels.lanewise import Lanewise, finish_line
 from halfmax.cpu.kernels.lines import Upcoming
-from halfmax.cpu.kernels.operands import Line, Tile, address_of, close_line, open_line
+from halfmax.cpu.kernels.operands import Line, Tile, address_of
 from halfmax.cpu.vectors.jobs import Job
 from halfmax.cpu.vectors.memory import stream
 
@@ -14,14 +15,11 @@ LINES_AHEAD = 2
 
 class Columns(Lanewise):
     is_along = False
-
-    @kernel
-    def fetch(job: Job, tile: Tile) -> None:
-        """Lines are read where they lie."""
+    fetch = gather_inputs
 
     @kernel
     def line(job: Job, tile: Tile, position: int) -> Line:
-        return open_line(job, tile, 0, position, tile.rows)
+        return open_line(job, tile, position)
 
     @kernel
     def line_length(job: Job, tile: Tile) -> int:
@@ -31,7 +29,7 @@ class Columns(Lanewise):
     def finish(job: Job, tile: Tile) -> None:
         for position in range(tile.length):
             finish_line(job, tile, position)
-            close_line(job, tile, 0, position, tile.rows)
+            close_line(job, tile, position)
 
     @kernel
     def ahead_of_peaks(job: Job, tile: Tile, position: int) -> Upcoming:

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel, subroutine
+from halfmax.cpu.vectors.moves import ALTERNATE_BYTES, copy_alternate_items, copy_square
+from halfmax.cpu.vectors.quads import QUAD
 from halfmax.cpu.vectors.system import copy_bytes
 
 FEW = 64
@@ -26,6 +28,8 @@ def copy_spaced(buffer: Spaced, memory: Spaced, count: int, size: int, inwards: 
         while filled < count * size:
             copy_bytes(buffer.address + filled, buffer.address, min(filled, count * size - filled))
             filled *= 2
+    elif inwards and buffer.step == size and memory.step == 2 * size and count > FEW and size in (2, 4, 8):
+        _every_other(buffer.address, memory.address, count * size, size)
     elif size < 2:
         _in_moves(destination, source, count, size, 1)
     elif size < 4:
@@ -38,6 +42,27 @@ def copy_spaced(buffer: Spaced, memory: Spaced, count: int, size: int, inwards: 
         _in_moves(destination, source, count, size, 16)
     else:
         _in_moves(destination, source, count, size, WIDEST_MOVE)
+
+
+@kernel
+def copy_transposed(buffer: Spaced, memory: Spaced, lines: int, items: int, size: int) -> None:
+    """Fill the buffer's lines from memory's, of which there is one for each item. Last squares may overlap."""
+    for next_item in range(0, items, QUAD):
+        item = min(next_item, items - QUAD)
+        for next_line in range(0, lines, QUAD):
+            line = min(next_line, lines - QUAD)
+            to = buffer.address + line * buffer.step + item * size
+            copy_square(to, buffer.step, memory.address + item * memory.step + line * size, memory.step, size)
+
+
+@kernel
+def _every_other(destination: int, source: int, total: int, size: int) -> None:
+    """The commonest step gets whole vectors. They read the gap after each item, so never the last item's."""
+    whole = (total - 1) & -ALTERNATE_BYTES
+    for done in range(0, whole, ALTERNATE_BYTES):
+        copy_alternate_items(destination + done, source + 2 * done, size)
+    for done in range(whole, total, 2):  # Two bytes at a time, whatever the size.
+        copy_bytes(destination + done, source + done + (done & -size), 2)
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from halfmax.cpu.compiler.functions import kernel, subroutine
+from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import AXIS_BYTES, BUFFER_BYTES, FIRST, HEADER_BYTES, MASK, OUT, SECOND
 from halfmax.cpu.kernels.copies import Spaced, copy_spaced
 from halfmax.cpu.vectors.jobs import Job
@@ -96,27 +96,6 @@ def lane_count(job: Job, tile: Tile) -> int:
 
 
 @kernel
-def open_line(job: Job, tile: Tile, row: int, position: int, count: int) -> Line:
-    """`count` elements from `position` of `row` on, in the direction of the tiling's vectors."""
-    mask_or_weight = _packed(job, tile, MASK, row, position, count)
-    return Line(
-        stream(job.first, _packed(job, tile, FIRST, row, position, count)),
-        stream(job.second, _packed(job, tile, SECOND, row, position, count)),
-        stream(job.mask, mask_or_weight),
-        stream(job.weight.storage, mask_or_weight),
-        stream(job.out, _packed(job, tile, OUT, row, position, count)),
-        True,
-    )
-
-
-@kernel
-def close_line(job: Job, tile: Tile, row: int, position: int, count: int) -> None:
-    """Make what was written to a line reach the result."""
-    if job.gathers and job.gathered[OUT]:
-        copy_line(job, tile, OUT, buffer_of(job, OUT), row, position, count, False)
-
-
-@kernel
 def store_per_row(job: Job, tile: Tile, lane: int, operand: Any, values: Vec) -> None:
     """One value for each row of the vector that begins at `lane`, if the call has that operand."""
     count, address = rows_from(job, tile, lane), per_row_address(job, tile, lane, operand.slot)
@@ -178,11 +157,11 @@ def axis_size(job: Job, axis: int) -> int:
 @kernel
 def _origin(job: Job, slot: int, outer: int) -> int:
     address = read_constant(job.operands + 8 * slot)
-    return address + _offset(job, slot, ALONG + job.along_rank, job.outer_rank, outer) if outer else address
+    return address + offset_of(job, slot, ALONG + job.along_rank, job.outer_rank, outer) if outer else address
 
 
 @kernel
-def _offset(job: Job, slot: int, first_axis: int, rank: int, index: int) -> int:
+def offset_of(job: Job, slot: int, first_axis: int, rank: int, index: int) -> int:
     """Where the element with a flat `index` over `rank` axes lies."""
     offset, last_axis = 0, first_axis + rank - 1
     for axis in range(first_axis, last_axis):
@@ -200,37 +179,3 @@ def _place(job: Job, tile: Tile, lane: int) -> tuple[int, int]:
 @kernel
 def buffer_of(job: Job, slot: int) -> int:
     return job.scratch + slot * BUFFER_BYTES
-
-
-@kernel
-def _packed(job: Job, tile: Tile, slot: int, row: int, position: int, count: int) -> int:
-    if not job.gathers or not job.gathered[slot]:
-        return address_of(job, tile, slot, row, position)
-    if slot != OUT or job.blends:
-        copy_line(job, tile, slot, buffer_of(job, slot), row, position, count, True)
-    return buffer_of(job, slot)
-
-
-@kernel
-def copy_line(job: Job, tile: Tile, slot: int, buffer: int, row: int, position: int, count: int, inwards: bool) -> None:
-    """Into a buffer, or out of it: so many rows of one position, or positions of one row, as the tiling has it."""
-    address, position = tile.origins[slot] + row * stride(job, ACROSS, slot), tile.start + position
-    if job.tiling.is_along:
-        _copy_positions(job, slot, buffer, address, position + row * job.block * job.is_split, count, inwards)
-    else:
-        rows = Spaced(address + _offset(job, slot, ALONG, job.along_rank, position), stride(job, ACROSS, slot))
-        copy_spaced(Spaced(buffer, job.itemsizes[slot]), rows, count, job.itemsizes[slot], inwards)
-
-
-@subroutine
-def _copy_positions(job: Job, slot: int, buffer: int, address: int, position: int, count: int, inwards: bool) -> None:
-    """Each position is a piece as long as the fold. Unless that is packed, its elements are copied in turn."""
-    itemsize, piece, end = job.itemsizes[slot], fold_size(job), position + count
-    size = piece * itemsize if stride(job, FOLD, slot) == itemsize else itemsize
-    while position < end:
-        start = address + _offset(job, slot, ALONG, job.along_rank, position)
-        count = min(end - position, axis_size(job, ALONG) - position % axis_size(job, ALONG))
-        for inner in range(1 if size > itemsize else piece):
-            pieces = Spaced(start + inner * stride(job, FOLD, slot), stride(job, ALONG, slot))
-            copy_spaced(Spaced(buffer + inner * itemsize, piece * itemsize), pieces, count, size, inwards)
-        buffer, position = buffer + count * piece * itemsize, position + count

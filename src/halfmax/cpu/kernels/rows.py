@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import FIRST, KEPT_AT, OUT, SECOND, STAGE_AT
 from halfmax.cpu.kernels.exact import add_to_wide
+from halfmax.cpu.kernels.gathering import close_line, gather_inputs, open_line
 from halfmax.cpu.kernels.lines import Upcoming, ask_for, finish_at, level_at, sweep, term_at
-from halfmax.cpu.kernels.operands import Line, Tile, address_of, close_line, earlier_of, open_line
+from halfmax.cpu.kernels.operands import Line, Tile, address_of, earlier_of
 from halfmax.cpu.kernels.tables import CONCLUSION, HIGH, LEVEL, LOW, SCALE, TOP, Scale, note, recall_for_row
 from halfmax.cpu.vectors.arithmetic import maximum, splat
 from halfmax.cpu.vectors.codes import extremes_of_codes
@@ -35,15 +36,12 @@ class _Row(NamedTuple):
 
 class Rows:
     is_along = True
-
-    @kernel
-    def fetch(job: Job, tile: Tile) -> None:
-        """Rows are read where they lie."""
+    fetch = gather_inputs
 
     @kernel
     def peaks(job: Job, tile: Tile) -> None:
         for row in range(tile.rows):
-            _note_partial(job, LEVEL, row, _peak_by_lane(job, open_line(job, tile, row, 0, tile.length), tile.length))
+            _note_partial(job, LEVEL, row, _peak_by_lane(job, open_line(job, tile, row), tile.length))
         for row in range(0, tile.rows, job.width):
             peaks = _partials(job, LEVEL, row, 0)
             for lane in range(QUAD, job.width, QUAD):
@@ -61,10 +59,10 @@ class Rows:
     def finish(job: Job, tile: Tile) -> None:
         for row in range(tile.rows):
             given = recall_for_row(job, job.op.conclusion, CONCLUSION, row), _kept(job, tile, row)
-            line = open_line(job, tile, row, 0, tile.length)
+            line = open_line(job, tile, row)
             upcoming = _next_tile(job, tile, row) if job.is_long else Upcoming(None, None, None)
             sweep(job, _finish_step, line, tile.length, upcoming, given)
-            close_line(job, tile, row, 0, tile.length)
+            close_line(job, tile, row)
 
 
 @kernel
@@ -149,8 +147,8 @@ def _finish_step(job: Job, lanes: Lanes, line: Line, index: int, count: int, giv
 
 @kernel
 def _row_at(job: Job, tile: Tile, row: int, is_far: bool) -> _Row:
-    line, scale = open_line(job, tile, row, 0, tile.length), recall_for_row(job, Scale, SCALE, row)
-    earlier = open_line(job, earlier_of(tile), row, 0, tile.length) if job.overlaps else line
+    line, scale = open_line(job, tile, row), recall_for_row(job, Scale, SCALE, row)
+    earlier = open_line(job, earlier_of(tile), row) if job.overlaps else line
     conclusion = recall_for_row(job, job.op.conclusion, CONCLUSION, row)
     return _Row(line, scale, is_far, _kept(job, tile, row), earlier, conclusion, tile.is_earlier_due)
 
@@ -200,8 +198,7 @@ def _partial_address(job: Job, column: int, row: int) -> int:
 
 @kernel
 def _kept(job: Job, tile: Tile, row: int) -> Stream:
-    padded_length = (tile.length + job.width - 1) & -job.width
-    index = tile.start + row * padded_length
+    index = tile.start + row * (job.block if job.is_split else (job.length + job.width - 1) & -job.width)
     return stream(job.compute, job.shared + KEPT_AT + index * job.compute.itemsize)
 
 

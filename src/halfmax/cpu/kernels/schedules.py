@@ -57,7 +57,7 @@ def long_rows(job: Job, unit: Tile, stages: int, first_part: int, end_part: int)
         if job.keeps_terms:  # They are in the frame of their own part, which is then one block.
             for part in range(first_part, end_part):
                 _fetch_conclusions(job, unit, part, 0)
-                job.finisher.finish(job, tile_at(job, unit, part * job.block, end, 1))
+                _finish_afresh(job, tile_at(job, unit, part * job.block, end, 1))
         else:
             _fetch_conclusions(job, unit, 0, 0)
             finish_blocks(job, unit, start, end)
@@ -72,8 +72,14 @@ def span_of(job: Job, first_part: int, end_part: int) -> tuple[int, int]:
 def finish_blocks(job: Job, unit: Tile, start: int, end: int) -> None:
     while start < end:
         tile = tile_at(job, unit, start, end, job.blocks_at_once if job.is_folded else 1)
-        job.finisher.finish(job, tile)
+        _finish_afresh(job, tile)
         start += job.block * _blocks_in(job, tile)
+
+
+@kernel
+def _finish_afresh(job: Job, tile: Tile) -> None:
+    job.finisher.fetch(job, tile)
+    job.finisher.finish(job, tile)
 
 
 @kernel

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from halfmax.cpu.compiler.functions import kernel, subroutine
 from halfmax.cpu.job import FIRST, MASK, OUT, SECOND, STAGE_BYTES
 from halfmax.cpu.kernels.copies import Spaced, copy_spaced
+from halfmax.cpu.kernels.gathering import copy_row
 from halfmax.cpu.kernels.lanewise import Lanewise, finish_line, stage_at
 from halfmax.cpu.kernels.lines import Upcoming, read, write
 from halfmax.cpu.kernels.operands import (
@@ -17,7 +18,6 @@ from halfmax.cpu.kernels.operands import (
     Tile,
     address_of,
     buffer_of,
-    copy_line,
     fold_size,
     lane_count,
     padded_rows,
@@ -75,8 +75,6 @@ class Transposed(Lanewise):
 
     @kernel
     def finish(job: Job, tile: Tile) -> None:
-        if job.is_long or not job.op.sums:
-            job.tiling.fetch(job, tile)
         for position in range(tile.length):
             finish_line(job, tile, position)
         pitch, most = padded_rows(job, tile), _patch_positions(job)
@@ -184,7 +182,7 @@ def _copy_patch(job: Job, tile: Tile, patch: Patch, slot: int, inwards: bool) ->
     if job.gathers and job.gathered[slot]:
         for row in range(rows):
             at = buffer.address + row * buffer.step
-            copy_line(job, tile, slot, at, patch.row + row, patch.position, patch.positions, inwards)
+            copy_row(job, tile, slot, at, patch.row + row, patch.position, patch.positions, inwards)
     else:
         memory = Spaced(address_of(job, tile, slot, patch.row, patch.position), row_step(job, slot))
         copy_spaced(buffer, memory, rows, patch.elements * job.itemsizes[slot], inwards)

@@ -54,7 +54,7 @@ def launch(
     keepdims: bool,
 ) -> Tensor:
     """The tensors must own plain memory, and any that overlaps `out` must coincide with it."""
-    call = _prepare(
+    plan, shape, strides, dtype = _prepare(
         op,
         (first.shape, first.stride(), first.dtype),
         None if second is None else (second.shape, second.stride(), second.dtype),
@@ -67,10 +67,6 @@ def launch(
         beta,
         keepdims,
     )
-    if call is None:
-        second = torch.empty_like(first, dtype=second.dtype).copy_(second)  # type: ignore[union-attr]
-        return launch(op, first, second, mask, axis, dtype, out, temperature, alpha, beta, keepdims)
-    plan, shape, strides, dtype = call
     if out is None:
         out = torch.empty_like(first) if shape is None else first.new_empty_strided(shape, strides, dtype=dtype)
     if plan is None:
@@ -90,30 +86,12 @@ def run(plan: Plan, *addresses: int) -> None:
 
 @lru_cache(maxsize=4096)
 def _prepare(op: str, first: Any, second: Any, mask: Any, out: Any, axis: Any, dtype: Any, *options: Any) -> Any:
-    """`calls.prepare` in PyTorch's terms. The shape is None where `empty_like`, which is quicker, will do.
-
-    None if the second input should first be copied to the first's memory order, which is quicker than gathering it.
-    """
-    if (
-        second
-        and second[0] == first[0]
-        and first[1].count(1) == 1
-        and 0 not in (*first[0], *first[1])
-        and _runs_across(first[0], first[1], second[1])
-    ):
-        return None
+    """`calls.prepare` in PyTorch's terms. The shape is None where `empty_like`, which is quicker, will do."""
     layouts: Any = [each and layout_of(*each) for each in (first, second, mask, out)]
     call = calls.prepare(op, *layouts, axis, dtype and DTYPES[dtype], *options)
     in_bytes = call.strides or calls.c_strides(call.shape, call.dtype.itemsize)
     result = call.shape, tuple([each // call.dtype.itemsize for each in in_bytes]), getattr(torch, call.dtype.name)
     return (call.plan, None, None, None) if result == first else (call.plan, *result)
-
-
-def _runs_across(shape: Any, strides: tuple[int, ...], other_strides: tuple[int, ...]) -> bool:
-    """Whether one tensor's neighbouring elements lie a cache line or more apart in the other."""
-    return any(
-        size >= 16 and own == 1 and other >= 16 for size, own, other in zip(shape, strides, other_strides, strict=True)
-    )
 
 
 def layout_of(shape: Any, strides: tuple[int, ...], dtype: Any) -> calls.Layout:
