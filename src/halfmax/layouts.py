@@ -35,3 +35,7 @@ def merged(axes: list[Axis], operands: int) -> list[Axis]:
         else:
             fewer.append(axis)
     return fewer or [Axis(1, (0,) * operands)]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,5 +1,6 @@
 """A large result's pages serve the next call, but only once nothing can see them."""
 
+import mmap
 import time
 
 import numpy as np
@@ -17,7 +18,10 @@ def x():
     return logits(SHAPE, "float32")
 
 
-def test_a_loop_gets_its_pages_back(x, monkeypatch):
+@pytest.mark.parametrize("missing", [(), ("MADV_FREE",)])
+def test_a_loop_gets_its_pages_back(x, monkeypatch, missing):
+    for name in missing:
+        monkeypatch.delattr(mmap, name, raising=False)
     monkeypatch.setattr(results, "SECONDS_KEPT", 60)
     hm.softmax(-x)
     (pages,) = results._spare

@@ -44,6 +44,21 @@ def test_a_tile_that_is_finished_late_keeps_its_own_scale(op, shape, threads):
     assert_same_bits(getattr(hm, op)(*inputs, 1, out=inputs[-1]), expected)
 
 
+@pytest.mark.parametrize("shape", [(2, 301), (2, 11), (1, 21, 83)])
+def test_a_row_that_is_summed_again_leaves_its_neighbours_subnormals_alone(shape):
+    y, dy = np.zeros(shape, "float32"), np.full(shape, 1e-38, "float32")
+    dy[:, :8] = 2e-38
+    expected = hm.log_softmax_backward(y, dy, 1)
+    dy.flat[-1] = np.nan
+    assert hm.log_softmax_backward(y, dy, 1).flat[0] == expected.flat[0] != 0
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_result_that_is_not_packed_is_blended(axis):
+    x, out = logits((83, 301), "float32"), logits((301, 83), "float32", seed=1).T
+    assert_within_bound("softmax", x, axis=axis, out=out, beta=3)
+
+
 @pytest.mark.parametrize("shape", [(203, 301), (11, 21, 83)])
 def test_a_tile_that_is_finished_late_is_blended_once_with_its_own_mask(shape, threads):
     threads(1)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from halfmax.cpu.job import FIRST, MOST_PARTS, MOST_SLOTS, OUT, Tiling
-from halfmax.layouts import Axis, innermost_first, is_packed, merged
+from halfmax.layouts import Axis, ceil_div, innermost_first, is_packed, merged
 
 # These set the order of a sum, and so its bits.
 VECTORS_IN_A_BLOCK = 256
@@ -43,10 +43,10 @@ class Geometry(NamedTuple):
     def part_length(self) -> int:
         # Fewer parts where each has a summary for every row of a wide tile.
         most_parts = MOST_PARTS if self.tiling == "rows" else MOST_PARTS // 4
-        return self.block * -(-self.length // (self.block * most_parts))
+        return self.block * ceil_div(self.length, self.block * most_parts)
 
     @property
-    def is_crossed(self) -> bool:
+    def has_transposed_input(self) -> bool:
         """Whether an input's rows lie closer together than the elements of one, as in a transposed gradient."""
         steps = zip(self.across.strides[:OUT], self.along[0].strides, strict=False)
         return any(0 < abs(across) < abs(along) for across, along in steps)
@@ -71,7 +71,7 @@ def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width
     length, step = math.prod(axis.size for axis in along), along[0].strides[FIRST]
     if step == itemsize and length >= shortest_along:
         rows = Geometry("rows", VECTORS_IN_A_BLOCK * width, along, *_across_and_outer(others, width))
-        if length > rows.block and not rows.is_crossed:
+        if length > rows.block and not rows.has_transposed_input:
             return rows._replace(across=NO_AXIS, outer=others, is_split=True)
         return rows
 

@@ -50,7 +50,7 @@ class Variant(NamedTuple):
     storages: tuple[Storage | None, ...]
     """By slot."""
     gathered: tuple[bool, ...]
-    """By slot: whether the operand is not packed along the vectors, and so passes through a buffer."""
+    """By slot: whether the operand is not packed the way that its tiling loads it, and so passes through scratch."""
     scales: bool
     """alpha != 1."""
     blends: bool
@@ -124,6 +124,8 @@ class Header(NamedTuple):
     keep: float = 1.0
     spread: float = 0.0
     ignore_index: int = 0
+    idle_stages: int = 0
+    """Those in which the op has nothing to do."""
 
 
 HEADER = struct.Struct("".join("d" if kind is float else "q" for kind in Header.__annotations__.values()))
@@ -149,8 +151,9 @@ TABLE_PITCH = MOST_TILE_ROWS + 64
 """In numbers. Not a power of two, which would put all of a row's numbers in one cache set."""
 STAGE_BYTES = (1 << 20) + 2048
 KEPT_BYTES = 1 << 20
-TARGETS_AT = 4 * BUFFER_BYTES
-TABLES_AT = TARGETS_AT + 3 * BUFFER_BYTES + 2 * MOST_TILE_ROWS
+TARGET_LOGITS_AT, TARGET_WEIGHTS_AT, TARGET_RESULTS_AT, IGNORED_AT = (each * BUFFER_BYTES for each in range(4, 8))
+OUTSIDE_AT = IGNORED_AT + MOST_TILE_ROWS
+TABLES_AT = OUTSIDE_AT + MOST_TILE_ROWS
 STAGE_AT = TABLES_AT + 3 * MOST_NUMBERS_PER_ROW * TABLE_PITCH * 8
 SUMMARIES_AT = STAGE_AT + 2 * STAGE_BYTES
 SUMMARIES_BYTES = (MOST_PARTS // 4 + 1) * MOST_NUMBERS_PER_ROW * BUFFER_BYTES

@@ -11,7 +11,7 @@ from halfmax.cpu.job import FIRST, INDEX, OUT, SECOND, Header, Storage, Variant
 from halfmax.cpu.loader import function_address
 from halfmax.cpu.targets import Target, current_target
 from halfmax.cpu.tuning import sizes_for
-from halfmax.layouts import Axis
+from halfmax.layouts import Axis, ceil_div
 from halfmax.ops import FINISHED_FROM_TERMS, PER_ROW_SECOND, REDUCTIONS
 from halfmax.scalars import LOG2_E, Scalars, temperature_fields
 
@@ -51,7 +51,7 @@ def make_plan(
         kernel=function_address(variant, "work"),
         new_bytes=result_bytes if is_large and sys.platform == "linux" else 0,
         flushes=scalars.are_ordinary,
-        parts=-(-geometry.length // geometry.part_length),
+        parts=ceil_div(geometry.length, geometry.part_length),
         part_length=geometry.part_length,
         block=geometry.block,
         length=geometry.length,
@@ -65,11 +65,12 @@ def make_plan(
         keep=scalars.keep,
         spread=scalars.spread,
         ignore_index=scalars.ignore_index,
+        idle_stages=job.SUMMARIZE if op == "score_gradient" else 0 if result_bytes else job.FINISH,
         **sizes._asdict(),
         **rates,
     )
     axes = [geometry.across, geometry.fold, *geometry.along, *geometry.outer]
-    table = b"".join(struct.pack(f"q{len(strides)}q", size, *strides).ljust(job.AXIS_BYTES) for size, strides in axes)
+    table = b"".join(struct.pack(f"q{len(each)}q", size, *each).ljust(job.AXIS_BYTES, b"\0") for size, each in axes)
     return Plan(job.HEADER.pack(*header) + table, sizes.useful_threads > 1, variant, is_large)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from halfmax.cpu.geometry import Geometry
 from halfmax.cpu.job import BUFFER_BYTES, KEPT_BYTES, MOST_TILE_ROWS, OUT, SECOND, STAGE_BYTES, Variant
 from halfmax.cpu.pool import usable_cores
+from halfmax.layouts import ceil_div
 
 ROWS_TILE_BYTES = 1 << 13
 TRANSPOSED_TILE_BYTES = 1 << 13
@@ -15,7 +16,7 @@ LINE_BYTES = 1024
 """Memory is slow unless it is read in stretches of about this size, or twice that if a row is long."""
 WHOLE_LINE_BYTES = 4096
 """A tile of whole lines is one stretch, and up to twice as fast. Where memory is the limit, any that fits is taken."""
-CROSSED_ROWS = 32
+TRANSPOSED_INPUT_ROWS = 32
 """Enough for the elements of one position to fill a cache line."""
 BLOCKS_AT_ONCE = 4
 BYTES_PER_TASK = 1 << 16
@@ -55,14 +56,14 @@ def sizes_for(variant: Variant, geometry: Geometry) -> Sizes:
         tile_rows = _transposed_rows(geometry, width, itemsize)
     else:
         tile_rows = _column_rows(variant, geometry, outer, min(threads, usable_cores()))
-    tiles_across = _ceil_div(rows, tile_rows)
+    tiles_across = ceil_div(rows, tile_rows)
     return Sizes(
         useful_threads=threads,
         has_scattered_lines=tiles_across > 1 and elements * itemsize > CACHED_BYTES,
         units=outer * tiles_across,
-        units_per_task=_ceil_div(BYTES_PER_TASK, min(tile_rows, rows) * row_elements * itemsize),
+        units_per_task=ceil_div(BYTES_PER_TASK, min(tile_rows, rows) * row_elements * itemsize),
         most_units_per_task=UNITS_THAT_OVERLAP,
-        parts_per_task=_ceil_div(blocks_at_once * geometry.block, geometry.part_length),
+        parts_per_task=ceil_div(blocks_at_once * geometry.block, geometry.part_length),
         blocks_at_once=blocks_at_once,
         tile_rows=tile_rows,
         tiles_across=tiles_across,
@@ -73,9 +74,9 @@ def _contiguous_rows(variant: Variant, geometry: Geometry, width: int, itemsize:
     inputs = sum(each.itemsize for each in variant.storages[: SECOND + 1] if each)
     fitting = ROWS_TILE_BYTES // (geometry.length * max(itemsize, inputs))
     rows = max(2, fitting) if fitting < width else width * min(4, fitting // width)
-    if geometry.is_crossed:
-        rows = max(rows, CROSSED_ROWS)
-    padded_length = width * _ceil_div(geometry.length, width)
+    if geometry.has_transposed_input:
+        rows = max(rows, TRANSPOSED_INPUT_ROWS)
+    padded_length = width * ceil_div(geometry.length, width)
     return min(rows, KEPT_BYTES // (padded_length * itemsize)) if variant.keeps_terms else rows
 
 
@@ -97,7 +98,7 @@ def _column_rows(variant: Variant, geometry: Geometry, outer: int, threads: int)
     most = BUFFER_BYTES if variant.is_long or variant.storages[SECOND] else WHOLE_LINE_BYTES
     if variant.keeps_terms:
         most = min(most, 2 * STAGE_BYTES // geometry.length)
-    padded, is_shared_evenly = width * _ceil_div(rows, width), outer % sharing == 0 or outer >= 4 * sharing
+    padded, is_shared_evenly = width * ceil_div(rows, width), outer % sharing == 0 or outer >= 4 * sharing
     if padded * itemsize <= most and is_shared_evenly and not any(variant.gathered[:OUT]):
         return padded
     return _even_tiles(rows, outer, sharing, LINE_BYTES * (1 + variant.is_long) // itemsize, 4 * width)
@@ -105,11 +106,7 @@ def _column_rows(variant: Variant, geometry: Geometry, outer: int, threads: int)
 
 def _even_tiles(rows: int, outer: int, threads: int, most: int, bundle: int) -> int:
     """The rows in tiles of about equal size, in whole bundles. If they are few, each thread gets as many."""
-    tiles = _ceil_div(rows, most)
+    tiles = ceil_div(rows, most)
     if outer * tiles < 4 * threads:
-        tiles = _ceil_div(threads * _ceil_div(outer * tiles, threads), outer)
-    return bundle * _ceil_div(rows, bundle * tiles)
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+        tiles = ceil_div(threads * ceil_div(outer * tiles, threads), outer)
+    return bundle * ceil_div(rows, bundle * tiles)

@@ -12,7 +12,8 @@ from halfmax.gpu.geometry import Geometry, geometry_of
 from halfmax.gpu.kernels import loops, ops, score_gradient, scores, weighted
 from halfmax.gpu.kernels.job import Job, Numbers, Sizes
 from halfmax.gpu.spec import Operand, Spec, Variant, spec_of
-from halfmax.gpu.tilings import Demand, ceil_div
+from halfmax.gpu.tilings import Demand
+from halfmax.layouts import ceil_div
 from halfmax.scalars import Scalars, temperature_fields
 
 OPS: dict[str, Any] = {

@@ -7,6 +7,8 @@ contiguous. The number of rows and their alignment only decide the `Crew`, which
 import math
 from typing import NamedTuple
 
+from halfmax.layouts import ceil_div
+
 VECTOR_BYTES = 16
 WIDEST_WARP = 64
 MOST_THREADS = 512
@@ -119,10 +121,6 @@ def is_streamed(cut: Cut, parts: int, units: int, reads_twice: bool) -> bool:
     """Whether one program should take all the parts of its rows, which saves a launch or lets the cache help."""
     is_worthwhile = parts == 1 or (reads_twice and units >= LIMITS.units_to_fill_a_card)
     return is_worthwhile and cut.most_parts == LIMITS.few_parts
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _per_thread(demand: Demand) -> int:

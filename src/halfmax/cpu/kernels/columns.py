@@ -2,7 +2,7 @@
 
 from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import FIRST, OUT, SECOND
-from halfmax.cpu.kernels.gathering import close_line, gather_inputs, open_line
+from halfmax.cpu.kernels.gathering import close_line, fetch_prior, gather_inputs, open_line
 from halfmax.cpu.kernels.lanewise import Lanewise, finish_line
 from halfmax.cpu.kernels.lines import Upcoming
 from halfmax.cpu.kernels.operands import Line, Tile, address_of
@@ -14,7 +14,7 @@ LINES_AHEAD = 2
 
 
 class Columns(Lanewise):
-    is_along = False
+    is_packed_along = False
     fetch = gather_inputs
 
     @kernel
@@ -28,6 +28,7 @@ class Columns(Lanewise):
     @kernel
     def finish(job: Job, tile: Tile) -> None:
         for position in range(tile.length):
+            fetch_prior(job, tile, position)
             finish_line(job, tile, position)
             close_line(job, tile, position)
 

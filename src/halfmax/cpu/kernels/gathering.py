@@ -33,7 +33,7 @@ def gather_inputs(job: Job, tile: Tile) -> None:
 
 @kernel
 def open_line(job: Job, tile: Tile, line: int) -> Line:
-    """One of a tile's rows, or one of its positions, as the tiling's vectors lie."""
+    """One of a tile's rows, or one of its positions, whichever the tiling has packed."""
     mask_or_weight = _packed(job, tile, MASK, line)
     return Line(
         stream(job.first, _packed(job, tile, FIRST, line)),
@@ -43,6 +43,13 @@ def open_line(job: Job, tile: Tile, line: int) -> Line:
         stream(job.out, _packed(job, tile, OUT, line)),
         True,
     )
+
+
+@kernel
+def fetch_prior(job: Job, tile: Tile, line: int) -> None:
+    """Bring a line what its result is to be blended with."""
+    if job.blends and job.gathered[OUT]:
+        _copy_line(job, tile, OUT, buffer_of(job, OUT), line, True)
 
 
 @kernel
@@ -75,7 +82,7 @@ def copy_row(job: Job, tile: Tile, slot: int, buffer: int, row: int, start: int,
 def _gather(job: Job, tile: Tile, slot: int) -> None:
     lines, size = _gathered_lines(job, tile, slot), job.itemsizes[slot]
     count, items, line_step, item_step = tile.rows, tile.length, row_step(job, slot), stride(job, ALONG, slot)
-    if not job.tiling.is_along:
+    if not job.tiling.is_packed_along:
         count, items, line_step, item_step = items, count, item_step, line_step
     if line_step == size and item_step != 0 and job.along_rank == 1 and min(count, items) >= QUAD:
         copy_transposed(lines, Spaced(address_of(job, tile, slot, 0, 0), item_step), count, items, size)
@@ -87,25 +94,24 @@ def _gather(job: Job, tile: Tile, slot: int) -> None:
 @kernel
 def _gathered_lines(job: Job, tile: Tile, slot: int) -> Spaced:
     """An odd number of cache lines apart, so that they do not compete for one set."""
-    size = (tile.length if job.tiling.is_along else tile.rows) * job.itemsizes[slot]
+    size = (tile.length if job.tiling.is_packed_along else tile.rows) * job.itemsizes[slot]
     return Spaced(job.scratch + GATHERED_AT + slot * GATHERED_BYTES, (size + CACHE_LINE - 1) & -CACHE_LINE | CACHE_LINE)
 
 
 @kernel
 def _packed(job: Job, tile: Tile, slot: int, line: int) -> int:
     if not job.gathers or not job.gathered[slot]:
-        return address_of(job, tile, slot, line, 0) if job.tiling.is_along else address_of(job, tile, slot, 0, line)
+        row, position = (line, 0) if job.tiling.is_packed_along else (0, line)
+        return address_of(job, tile, slot, row, position)
     if slot != OUT:
         lines = _gathered_lines(job, tile, slot)
         return lines.address + line * lines.step
-    if job.blends:
-        _copy_line(job, tile, OUT, buffer_of(job, OUT), line, True)
     return buffer_of(job, OUT)
 
 
 @kernel
 def _copy_line(job: Job, tile: Tile, slot: int, buffer: int, line: int, inwards: bool) -> None:
-    if job.tiling.is_along:
+    if job.tiling.is_packed_along:
         copy_row(job, tile, slot, buffer, line, 0, tile.length, inwards)
     else:
         first = tile.origins[slot] + offset_of(job, slot, ALONG, job.along_rank, tile.start + line)

@@ -6,16 +6,13 @@ A whole unit is done in one tight loop, so that its cache misses overlap.
 from typing import Any, NamedTuple
 
 from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.job import BUFFER_BYTES, MOST_TILE_ROWS, TARGETS_AT
+from halfmax.cpu.job import IGNORED_AT, OUTSIDE_AT, TARGET_LOGITS_AT, TARGET_RESULTS_AT, TARGET_WEIGHTS_AT
 from halfmax.cpu.kernels.operands import ACROSS, ALONG, FOLD, Tile, fold_size, padded_rows, per_row_address, stride
 from halfmax.cpu.vectors.jobs import Job
 from halfmax.cpu.vectors.lanes import first_lanes
 from halfmax.cpu.vectors.memory import load, load_flags, store, stream
 from halfmax.cpu.vectors.system import copy_bytes, read_integer, write_flag
 from halfmax.cpu.vectors.types import Flags, Vec
-
-WEIGHTS, RESULTS, IGNORED, OUTSIDE = BUFFER_BYTES, 2 * BUFFER_BYTES, 3 * BUFFER_BYTES, 3 * BUFFER_BYTES + MOST_TILE_ROWS
-"""Offsets in scratch from the targets' logits."""
 
 
 class Targets(NamedTuple):
@@ -31,35 +28,32 @@ def gather_targets(job: Job, unit: Tile) -> None:
     """Bring each row's target to scratch, where `targets_of` finds it."""
     if not job.index.itemsize:
         return
-    table = job.scratch + TARGETS_AT
     for inner in range(fold_size(job)):
         first_lane = inner * padded_rows(job, unit)
         indices = per_row_address(job, unit, first_lane, job.index.slot)
         for row in range(unit.rows):
             lane, index = first_lane + row, _index(job, indices, row)
             is_outside = (index < 0) | (index >= job.length)
-            write_flag(table + IGNORED + lane, index == job.ignore_index)
-            write_flag(table + OUTSIDE + lane, is_outside)
+            write_flag(job.scratch + IGNORED_AT + lane, index == job.ignore_index)
+            write_flag(job.scratch + OUTSIDE_AT + lane, is_outside)
             index = 0 if is_outside else index
-            size = job.logits.itemsize
-            copy_bytes(table + lane * size, _element(job, unit, job.logits, inner, row, index), size)
-            size = 0 if job.op.sums else job.weight.itemsize
-            copy_bytes(table + WEIGHTS + lane * size, _element(job, unit, job.weight, inner, row, index), size)
+            logits, size = job.scratch + TARGET_LOGITS_AT, job.logits.itemsize
+            copy_bytes(logits + lane * size, _element(job, unit, job.logits, inner, row, index), size)
+            weights, size = job.scratch + TARGET_WEIGHTS_AT, 0 if job.op.sums else job.weight.itemsize
+            copy_bytes(weights + lane * size, _element(job, unit, job.weight, inner, row, index), size)
 
 
 @kernel
 def targets_of(job: Job, lane: int) -> Targets:
-    table = job.scratch + TARGETS_AT
-    logit = load(job.lanes, stream(job.logits.storage, table), lane, job.width)
-    weight = load(job.lanes, stream(job.weight.storage, table + WEIGHTS), lane, job.width)
+    logit = load(job.lanes, stream(job.logits.storage, job.scratch + TARGET_LOGITS_AT), lane, job.width)
+    weight = load(job.lanes, stream(job.weight.storage, job.scratch + TARGET_WEIGHTS_AT), lane, job.width)
     count = job.width if job.index.itemsize else 0
-    ignored, outside = _flags(job, table + IGNORED + lane, count), _flags(job, table + OUTSIDE + lane, count)
-    return Targets(logit, weight, ignored, outside)
+    return Targets(logit, weight, _flags(job, IGNORED_AT + lane, count), _flags(job, OUTSIDE_AT + lane, count))
 
 
 @kernel
 def note_target_results(job: Job, lane: int, values: Vec) -> None:
-    store(stream(job.result.storage, job.scratch + TARGETS_AT + RESULTS), lane, job.width, values)
+    store(stream(job.result.storage, job.scratch + TARGET_RESULTS_AT), lane, job.width, values)
 
 
 @kernel
@@ -69,7 +63,7 @@ def scatter_target_results(job: Job, tile: Tile) -> None:
     for inner in range(fold_size(job)):
         first_lane = inner * padded_rows(job, tile)
         indices = per_row_address(job, tile, first_lane, job.index.slot)
-        results = job.scratch + TARGETS_AT + RESULTS + first_lane * size
+        results = job.scratch + TARGET_RESULTS_AT + first_lane * size
         for row in range(tile.rows):
             index = _index(job, indices, row)
             if tile.start <= index < tile.start + tile.length:
@@ -84,8 +78,9 @@ def is_one_ignored_row(job: Job, tile: Tile) -> bool:
 
 
 @kernel
-def _flags(job: Job, address: int, count: int) -> Flags:
-    return first_lanes(job.lanes, count) & load_flags(job.lanes, stream(job.flag_storage, address), 0, job.width)
+def _flags(job: Job, at: int, count: int) -> Flags:
+    flags = load_flags(job.lanes, stream(job.flag_storage, job.scratch + at), 0, job.width)
+    return first_lanes(job.lanes, count) & flags
 
 
 @kernel

@@ -43,7 +43,7 @@ class _Turn(NamedTuple):
 
 
 class Lanewise:
-    """A tiling built on this says where a `line` is, its `line_length`, and what memory is `near` or `far` ahead."""
+    """Its tilings say where a `line` is, its `line_length`, and what memory to ask for `ahead_of` each pass."""
 
     @kernel
     def peaks(job: Job, tile: Tile) -> None:

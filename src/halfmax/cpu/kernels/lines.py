@@ -41,7 +41,7 @@ def sweep(job: Job, step: Any, line: Line, length: int, upcoming: Upcoming, give
 
 @kernel
 def ask_for(job: Job, lanes: Lanes, upcoming: Upcoming, index: int) -> None:
-    if job.op.prefetches or (job.has_scattered_lines and not job.tiling.is_along):
+    if job.op.prefetches or (job.has_scattered_lines and not job.tiling.is_packed_along):
         prefetch(lanes, upcoming.first, index)
         prefetch(lanes, upcoming.second, index)
         if job.has_full_result:

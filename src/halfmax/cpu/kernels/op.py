@@ -30,8 +30,8 @@ class Op:
     """Read in place of a first input that is masked."""
     left_out = 0.0
     """Written where the mask is false."""
-    parts: tuple[type["Op"], ...] = ()
-    """The ops whose summaries, in this order, make up this one's. Kernels find them as `job.first_part` and so on."""
+    components: tuple[type["Op"], ...] = ()
+    """The ops whose summaries, in this order, make up this one's. They are `job.first_component` and so on."""
     summary: type = Summary
     conclusion: type = Summary
     schedule: Any = None

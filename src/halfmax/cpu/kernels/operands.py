@@ -38,7 +38,7 @@ class Line(NamedTuple):
     weight: Stream
     out: Stream
     is_final: bool
-    """Whether `out` is the caller's, and not a staging area."""
+    """False in the transposed stage, whose inputs are already prepared and whose results have yet to be."""
 
 
 @kernel

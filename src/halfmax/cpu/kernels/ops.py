@@ -136,7 +136,7 @@ class LogSoftmaxBackward(Gradients):
 class LogSoftmaxGradient(Both):
     """dy - softmax(x) * sum(dy): the backward op, from the logits."""
 
-    parts = (Softmax, LogSoftmaxBackward)
+    components = (Softmax, LogSoftmaxBackward)
     conclusion = Share
 
     @kernel

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from halfmax.cpu.compiler.functions import kernel
 from halfmax.cpu.job import FIRST, KEPT_AT, OUT, SECOND, STAGE_AT
 from halfmax.cpu.kernels.exact import add_to_wide
-from halfmax.cpu.kernels.gathering import close_line, gather_inputs, open_line
+from halfmax.cpu.kernels.gathering import close_line, fetch_prior, gather_inputs, open_line
 from halfmax.cpu.kernels.lines import Upcoming, ask_for, finish_at, level_at, sweep, term_at
 from halfmax.cpu.kernels.operands import Line, Tile, address_of, earlier_of
 from halfmax.cpu.kernels.tables import CONCLUSION, HIGH, LEVEL, LOW, SCALE, TOP, Scale, note, recall_for_row
@@ -35,7 +35,7 @@ class _Row(NamedTuple):
 
 
 class Rows:
-    is_along = True
+    is_packed_along = True
     fetch = gather_inputs
 
     @kernel
@@ -60,6 +60,7 @@ class Rows:
         for row in range(tile.rows):
             given = recall_for_row(job, job.op.conclusion, CONCLUSION, row), _kept(job, tile, row)
             line = open_line(job, tile, row)
+            fetch_prior(job, tile, row)
             upcoming = _next_tile(job, tile, row) if job.is_long else Upcoming(None, None, None)
             sweep(job, _finish_step, line, tile.length, upcoming, given)
             close_line(job, tile, row)

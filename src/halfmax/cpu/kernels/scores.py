@@ -11,7 +11,7 @@ from halfmax.cpu.kernels.operands import Tile, store_per_row
 from halfmax.cpu.kernels.statistics import Exponentials, log_probability, nan_if_infinite, rest_of
 from halfmax.cpu.kernels.tables import Scale, Summaries, Summary
 from halfmax.cpu.vectors.arithmetic import fma, minimum, where
-from halfmax.cpu.vectors.jobs import Job, as_part
+from halfmax.cpu.vectors.jobs import Job, as_component
 from halfmax.cpu.vectors.types import Flags, Vec
 
 NAN = math.nan
@@ -40,14 +40,14 @@ class _DepthTerms(Exponentials):
 class ScoresWithEntropy(Scores):
     """The second sum is of the exponentials times their depths. Every term is positive, so nothing cancels."""
 
-    parts = (Scores, _DepthTerms)
+    components = (Scores, _DepthTerms)
     summary = Summaries
 
     @kernel
     def summarize(job: Job, tile: Tile) -> None:
-        first = as_part(job, job.first_part)
+        first = as_component(job, job.first_component)
         first.op.summarize(first, tile)
-        job.tiling.sums(as_part(job, job.second_part), tile, True)
+        job.tiling.sums(as_component(job, job.second_component), tile, True)
 
     @kernel
     def merge(job: Job, a: Summaries, b: Summaries) -> Summaries:
@@ -84,15 +84,15 @@ class Moments(NamedTuple):
 
 
 class ScoresWithCross(Scores):
-    parts = (Scores, _CrossTerms, _MassTerms)
+    components = (Scores, _CrossTerms, _MassTerms)
     summary = Moments
 
     @kernel
     def summarize(job: Job, tile: Tile) -> None:
-        first = as_part(job, job.first_part)
+        first = as_component(job, job.first_component)
         first.op.summarize(first, tile)
-        job.tiling.sums(as_part(job, job.second_part), tile, True)
-        job.tiling.sums(as_part(job, job.third_part), tile, True)
+        job.tiling.sums(as_component(job, job.second_component), tile, True)
+        job.tiling.sums(as_component(job, job.third_component), tile, True)
 
     @kernel
     def merge(job: Job, a: Moments, b: Moments) -> Moments:
@@ -141,7 +141,7 @@ def _deliver_plain_scores(job: Job, tile: Tile, lane: int, summary: Summary) -> 
 
 @kernel
 def _merged_exponentials(job: Job, a: Summary, b: Summary) -> Summary:
-    first = as_part(job, job.first_part)
+    first = as_component(job, job.first_component)
     return first.op.merge(first, a, b)
 
 

@@ -34,16 +34,16 @@ class Slot(NamedTuple):
 
 
 class Spec:
-    def __init__(self, variant: Variant, part: int | None = None) -> None:
-        """The spec of a variant's op, or of one of its parts."""
+    def __init__(self, variant: Variant, component: int | None = None) -> None:
+        """The spec of a variant's op, or of one of its components."""
         whole = OPS[variant.op]
-        self.op = whole if part is None else whole.parts[part]
-        self.summary_column = len(Summary._fields) * (part or 0)
-        parts = [Spec(variant, each) for each in range(len(self.op.parts))]
-        self.first_part, self.second_part, self.third_part = (*parts, None, None, None)[:3]
+        self.op = whole if component is None else whole.components[component]
+        self.summary_column = len(Summary._fields) * (component or 0)
+        components = [Spec(variant, each) for each in range(len(self.op.components))]
+        self.first_component, self.second_component, self.third_component = (*components, None, None, None)[:3]
         self.tiling = TILINGS[variant.tiling]
         self.is_long, self.is_folded, self.is_split = variant.is_long, variant.is_folded, variant.is_split
-        self.keeps_terms = variant.keeps_terms and not part
+        self.keeps_terms = variant.keeps_terms and not component
         self.scales, self.blends, self.caps = variant.scales, variant.blends, variant.caps
         self.schedule = whole.schedule or (schedules.long_rows if variant.is_long else schedules.short_rows)
         self.has_full_result = not whole.reduces

@@ -7,7 +7,7 @@ from halfmax.cpu.kernels.op import Op
 from halfmax.cpu.kernels.operands import Tile, following, lane_count, rows_from
 from halfmax.cpu.kernels.tables import HIGH, LEVEL, SCALE, Scale, Summaries, Summary, note, recall
 from halfmax.cpu.vectors.arithmetic import fma, maximum, minimum, splat, where
-from halfmax.cpu.vectors.jobs import Job, as_part
+from halfmax.cpu.vectors.jobs import Job, as_component
 from halfmax.cpu.vectors.lanes import all_true, first_lanes
 from halfmax.cpu.vectors.types import Vec
 
@@ -101,8 +101,8 @@ class Gradients(Op):
 
     @kernel
     def term(job: Job, scale: Scale, is_far: bool, y: Vec, dy: Vec) -> Vec:
-        if job.may_overflow and is_far:
-            dy = dy * scale.level
+        if job.may_overflow and is_far:  # Even a product with 1 would flush a subnormal, because of another row.
+            dy = where(scale.level < 1.0, dy * scale.level, dy)
         return job.op.weighted(y, dy)
 
     @kernel
@@ -135,18 +135,18 @@ def _of_rows(job: Job, tile: Tile, lane: int, values: Vec) -> Vec:
 
 
 class Both(Op):
-    """The statistics of an op's two `parts`: exponentials of the first input, and a sum of the second."""
+    """The statistics of an op's two `components`: exponentials of the first input, and a sum of the second."""
 
     padding = -float("inf")
     summary = Summaries
 
     @kernel
     def summarize(job: Job, tile: Tile) -> None:
-        first, second = as_part(job, job.first_part), as_part(job, job.second_part)
+        first, second = as_component(job, job.first_component), as_component(job, job.second_component)
         first.op.summarize(first, tile)
         second.op.summarize(second, tile)
 
     @kernel
     def merge(job: Job, a: Summaries, b: Summaries) -> Summaries:
-        first, second = as_part(job, job.first_part), as_part(job, job.second_part)
+        first, second = as_component(job, job.first_component), as_component(job, job.second_component)
         return Summaries(first.op.merge(first, a.first, b.first), second.op.merge(second, a.second, b.second))

@@ -26,7 +26,7 @@ class Summary(NamedTuple):
 
 
 class Summaries(NamedTuple):
-    """Of an op with two parts."""
+    """Of an op with two components."""
 
     first: Summary
     second: Summary
@@ -40,7 +40,7 @@ class Scale(NamedTuple):
 
 
 LEVEL, HIGH, LOW, TOP = range(4)
-"""The columns of a summary, from its part's `job.summary_column` on."""
+"""The columns of a summary, from its component's `job.summary_column` on."""
 PENDING = MOST_NUMBERS_PER_ROW
 SCALE = PENDING + 1
 CONCLUSION = 2 * MOST_NUMBERS_PER_ROW

@@ -160,7 +160,7 @@ def _hold_round(target: Any, pool: int, job: Job, team: tuple[int, int], stages:
         size, count = max(job.units_per_task, min(job.most_units_per_task, unit // (TASKS_PER_THREAD * team[0]))), unit
     tasks = -(-count // size)
     threads = min(team[0], job.useful_threads, tasks)
-    if threads == 0:
+    if threads == 0 or stages == job.idle_stages:
         return
     this_round = Round(job.header, job.operands, job.shared, threads, tasks, size, stages, unit, thread_identity())
     write_word(pool + POOL_ROUND, stack_room())

@@ -43,7 +43,7 @@ class Patch(NamedTuple):
 
 
 class Transposed(Lanewise):
-    is_along = True
+    is_packed_along = True
 
     @kernel
     def fetch(job: Job, tile: Tile) -> None:

@@ -49,6 +49,6 @@ def as_job(builder: Builder, spec: Value, *addresses: Value) -> Value:
 
 
 @verb
-def as_part(builder: Builder, job: Value, spec: Value) -> Value:
+def as_component(builder: Builder, job: Value, spec: Value) -> Value:
     """The same call, seen through another spec."""
     return Value(JobType(spec.type.held), job.ir)

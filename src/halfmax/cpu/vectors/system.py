@@ -72,7 +72,7 @@ def on_stack(builder: Builder, *words: Value) -> Value:
 
 @verb
 def stack_room(builder: Builder) -> Value:
-    """Like `on_stack`, uninitialised: a word for each of a call's slots, and one before them for its kernel."""
+    """Like `on_stack`, uninitialised: MOST_SLOTS words for a call's operands or a record, and one before them."""
     words = cgutils.alloca_once(builder, WORD, size=1 + MOST_SLOTS)
     return Value(types.int64, builder.ptrtoint(builder.gep(words, [WORD(1)]), WORD))
 

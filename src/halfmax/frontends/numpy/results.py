@@ -49,9 +49,9 @@ def _take(size: int) -> mmap.mmap | None:
 
 
 def _keep(pages: mmap.mmap) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, AttributeError):  # Not every system and build of Python has this advice.
         pages.madvise(mmap.MADV_FREE)
-        _spare.append(pages)
+    _spare.append(pages)
     if _expiry is None:  # Asked last, so that the clock cannot run out between the question and the keeping.
         _spare.clear()
 

@@ -18,6 +18,7 @@ from halfmax.gaussians.cpu import job as layout
 from halfmax.gaussians.cpu.job import CHI2, GRADIENTS, PREPARE, PULL_BACK, RENDER, TILES, Job, Share, Source
 from halfmax.gaussians.faults import explain
 from halfmax.gaussians.problem import Problem
+from halfmax.layouts import ceil_div
 from halfmax.memory import require_memory
 
 # Tuning, on which results do not depend. Work is counted in pairs of a pixel and a Gaussian.
@@ -104,14 +105,14 @@ class _Launcher(NamedTuple):
 
     def __call__(self, steps: int, images: range, workspace: int, units_per_image: int) -> None:
         job = self.job
-        per_unit = (_ceil_div(count, units_per_image) for count in (job.gaussians, job.bands * job.tiles_across))
+        per_unit = (ceil_div(count, units_per_image) for count in (job.gaussians, job.bands * job.tiles_across))
         share = Share(steps, images.start, workspace, units_per_image, *per_unit)
         work = 1 + WORK_PER_GAUSSIAN * job.gaussians // 10 if steps == PREPARE else self.work_per_image
         header = _BLANK_HEADER._replace(
             kernel=self.kernel,
             useful_threads=max(1, len(images) * work // WORK_PER_THREAD),
             units=len(images) * units_per_image,
-            units_per_task=_ceil_div(WORK_PER_TASK * units_per_image, work),
+            units_per_task=ceil_div(WORK_PER_TASK * units_per_image, work),
         )
         packed = HEADER.pack(*header) + layout.SHARE.pack(*share) + layout.JOB.pack(*job)
         self.run(Plan(packed, header.useful_threads > 1))
@@ -119,7 +120,7 @@ class _Launcher(NamedTuple):
 
 def _job(problem: Problem, op: int, wanted_units: int, addresses: dict[str, int]) -> Job:
     (images, gaussians), vector_bytes = problem.flux.shape, current_target().vector_bytes
-    bands, strips = _ceil_div(problem.height, layout.BAND_ROWS), _ceil_div(4 * problem.width, vector_bytes)
+    bands, strips = ceil_div(problem.height, layout.BAND_ROWS), ceil_div(4 * problem.width, vector_bytes)
     widest = 4 * layout.MOST_TILE_COLUMNS // vector_bytes
     tile_strips = max(LEAST_TILE_STRIPS, min(widest, strips, images * bands * strips // wanted_units))
     piece_bytes = (min(problem.height, layout.BAND_ROWS) + layout.BLOCK_ROWS - 1) * vector_bytes
@@ -135,7 +136,7 @@ def _job(problem: Problem, op: int, wanted_units: int, addresses: dict[str, int]
         bands=bands,
         strips=strips,
         tile_strips=tile_strips,
-        tiles_across=_ceil_div(strips, tile_strips),
+        tiles_across=ceil_div(strips, tile_strips),
         piece_bytes=piece_bytes,
         table_at=table_at,
         notes_at=notes_at,
@@ -181,7 +182,3 @@ def _reader(target: Target, dtype: np.dtype[Any]) -> int:
 def _address(array: Array) -> int:
     """The data pointer follows the object's header, as NumPy's C ABI lays down. `.ctypes` takes far longer."""
     return word_at(id(array) + object.__basicsize__).value
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
