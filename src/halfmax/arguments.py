@@ -118,6 +118,8 @@ def real_number(value: Any, argument: str) -> float:
     """`value` as a float, if it is one real number."""
     if isinstance(value, int | float):
         return float(value)
+    if "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer):
+        raise TypeError(f"{argument} is a traced array; accepted: a Python number (or scale the arrays yourself)")
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or np.ndim(value) or np.iscomplexobj(value):
         raise TypeError(f"{argument} is {value!r}; accepted: one real number")
     return float(value)

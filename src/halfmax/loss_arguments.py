@@ -14,6 +14,7 @@ DIVISOR_LIMIT = 1e18
 """Temperatures and softcaps lie between this and its reciprocal, where float32 can still scale by them."""
 LARGEST_SCALE = 1e30
 INDEX_LIMIT = 2**31
+LARGEST_INDEX = 2**63 - 1
 
 
 class LossOptions(NamedTuple):
@@ -70,7 +71,9 @@ def index_array(values: Any, argument: str) -> Array:
     array = plain_array(values, argument)
     if array.dtype.kind not in "iu" and array.size:
         raise not_indices(argument, array.dtype)
-    return array if array.dtype in (np.int32, np.int64) else array.astype(np.int64)
+    if array.dtype.kind == "u" and array.itemsize == 8:
+        array = np.minimum(array, LARGEST_INDEX)  # Or it could wrap round to the ignored one.
+    return array if array.dtype in (np.int32, np.int64) else np.asarray(array, np.int64)
 
 
 def not_indices(argument: str, dtype: Any) -> TypeError:

@@ -1,6 +1,6 @@
 """A large result's pages serve the next call, but only once nothing can see them."""
 
-import mmap
+import sys
 import time
 
 import numpy as np
@@ -18,10 +18,7 @@ def x():
     return logits(SHAPE, "float32")
 
 
-@pytest.mark.parametrize("missing", [(), ("MADV_FREE",)])
-def test_a_loop_gets_its_pages_back(x, monkeypatch, missing):
-    for name in missing:
-        monkeypatch.delattr(mmap, name, raising=False)
+def test_a_loop_gets_its_pages_back(x, monkeypatch):
     monkeypatch.setattr(results, "SECONDS_KEPT", 60)
     hm.softmax(-x)
     (pages,) = results._spare
@@ -49,11 +46,34 @@ def test_pages_are_given_up_when_the_calls_stop(x, monkeypatch):
     held = hm.softmax(x)
     hm.softmax(x)
     for _ in range(1000):
-        if results._expiry is None and not results._spare:
+        if not results._watched and not results._spare:
             break
         time.sleep(0.01)
     del held
     assert not results._spare
+
+
+def test_freeing_a_result_runs_no_python_that_could_swallow_an_interrupt(x):
+    held, events = hm.softmax(x), []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    del held
+    sys.setprofile(None)
+    assert "call" not in events
+
+
+def test_a_large_call_while_python_exits():
+    source = f"""
+        import mmap, os
+        vars(mmap).pop("MADV_FREE", None)
+        import numpy as np, halfmax as hm
+        class Late:
+            def __del__(self, softmax=hm.softmax, x=np.zeros({SHAPE}, "float32"), write=os.write):
+                write(1, b"%.1f" % (1 / softmax(x)[-1, -1]))
+        hm.set_num_threads(1)
+        hm.softmax(np.zeros({SHAPE}, "float32"))
+        late = Late()
+    """
+    assert run_python(source) == "301.0"
 
 
 def test_a_forked_child_cannot_change_its_parents_result():

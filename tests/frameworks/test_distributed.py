@@ -72,6 +72,15 @@ def one_rank(rank, ranks, folder):
         with pytest.raises((IndexError, ValueError)) as raised:
             sharded.cross_entropy(torch.zeros(2, width), target)
         got[name] = repr(raised.value)
+    with pytest.raises(ValueError, match="different temperature"):
+        sharded.entropy(torch.zeros(2, 4), temperature=1.0 + rank)
+    x = torch.zeros(2, 4, requires_grad=True)
+    (gradient,) = torch.autograd.grad(sharded.cross_entropy(x, [1, 2]), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(gradient.square().sum() + x.sum(), x)
+    far_apart = torch.full((2, 4), -1.7e308 if rank else 1.7e308, dtype=torch.float64)
+    assert sharded.log_prob(far_apart, [4, 5], temperature=100.0).tolist() == pytest.approx([-3.4e306] * 2)
+    assert sharded.cross_entropy(far_apart, (far_apart > 0).double() / 4).item() == pytest.approx(np.log(4))
     Path(folder, str(rank)).write_bytes(pickle.dumps(got))
     torch.distributed.destroy_process_group()
 

@@ -213,3 +213,37 @@ def test_the_gradient_of_a_slice_reaches_its_base_and_leaves_the_logits_alone():
     assert_same_bits(as_numpy(tensor, "logits"), x)
     assert_same_bits(as_numpy(tensor.grad[:, :-1], "gradient"), hm.cross_entropy_and_grad(x[:, :-1], target)[1])
     assert not tensor.grad[:, -1].any()
+
+
+@pytest.mark.parametrize("has_int64", [False, True])
+@pytest.mark.parametrize(
+    ("target", "ignore_index"),
+    [
+        (np.array([1, 99, 7]), 7),
+        (np.array([1, 99, 255], "uint8"), 255),
+        (np.array([1, 2**32 + 1, -1]), -1),
+        (np.array([1, 2**32 - 100, 1], "uint32"), -100),
+        (np.array([1, 2**64 - 100, 1], "uint64"), -100),
+    ],
+)
+def test_under_jit_no_stray_index_becomes_the_ignored_one(target, ignore_index, has_int64):
+    def losses(x, target=target):
+        return hm.cross_entropy(x, target, reduction="none", ignore_index=ignore_index)
+
+    expected = [np.log(7), np.nan, np.log(7) * (target[2] == 1)]
+    with jax.enable_x64(has_int64):
+        x = jnp.zeros((3, 7), "float32")
+        np.testing.assert_allclose(jax.jit(losses)(x), expected, rtol=1e-6)
+        if has_int64 or target.itemsize < 8:  # Or JAX itself cuts it short.
+            np.testing.assert_allclose(jax.jit(losses)(x, target), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_a_huge_unsigned_index_is_refused(convert):
+    with pytest.raises(IndexError, match="7 classes"):
+        hm.cross_entropy(convert(np.zeros((2, 7), "float32")), convert(np.array([1, 2**64 - 100], "uint64")))
+
+
+def test_a_traced_option_is_named():
+    with pytest.raises(TypeError, match="temperature is a traced array"):
+        jax.jit(lambda temperature: hm.entropy(jnp.zeros(7), temperature=temperature))(2.0)

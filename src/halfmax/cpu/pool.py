@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import sys
 import threading
 from typing import Any
 
@@ -58,9 +59,9 @@ class Pool:
         with self._lock:
             while self.seats < threads:
                 self._add_seat()
-            # If the system refuses a thread, its seat stays empty and the others take its tasks.
+            # If a thread cannot start, its seat stays empty and the others take its tasks.
             with contextlib.suppress(RuntimeError):
-                while start_workers and self.staffed < threads:
+                while start_workers and self.staffed < threads and not sys.is_finalizing():
                     # Counted first: if Ctrl-C interrupts the start, an empty seat is harmless but a shared one is not.
                     number, self.staffed = self.staffed, self.staffed + 1
                     threading.Thread(None, serve, f"halfmax-{number}", (self.address, number), daemon=True).start()

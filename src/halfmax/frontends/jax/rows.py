@@ -43,9 +43,6 @@ def apply(
 ) -> Any:
     if out is not None:
         raise TypeError("out cannot be used with JAX arrays, which are immutable; use the returned array")
-    for name, value in (("temperature", temperature), ("alpha", alpha), ("beta", beta)):
-        if isinstance(value, jax.core.Tracer):
-            raise TypeError(f"{name} is a traced array; accepted: a Python number (or scale the arrays yourself)")
     arguments.check_scalars(1.0, 1.0, arguments.real_number(beta, "beta"), False)
     first = float_array(inputs[0], "x")
     second = float_array(inputs[1], second_name(op), first.dtype if op in WEIGHTED else None) if inputs[1:] else None

@@ -55,10 +55,13 @@ def as_index(values: Any, argument: str, logits: Any, classes: int, ignore_index
         except IndexError:
             if not isinstance(jnp.zeros(()) + 1, jax.core.Tracer):  # Under jit, constants behave like arguments.
                 raise
-            values = np.asarray(values).astype(np.int64).clip(-loss_arguments.INDEX_LIMIT, classes)
-    return (
-        values if isinstance(values, jax.Array) and values.dtype in (np.int32, np.int64) else jnp.asarray(values, int)
-    )
+            values = loss_arguments.index_array(values, argument)
+    if isinstance(values, jax.Array) and values.dtype.kind == "i":
+        return values if values.dtype.itemsize >= 4 else values.astype(int)
+    # JAX's int may be narrower than these, and no index may wrap round to a class or to the ignored one.
+    index, stray = values.astype(jnp.result_type(int)), -2 if ignore_index == -1 else -1
+    survives = (index.astype(values.dtype) == values) & ((index < 0) == (values < 0))
+    return jnp.where(survives, index, stray)
 
 
 def widest(logits: Any) -> Any:

@@ -59,18 +59,27 @@ class _Sharded(torch.autograd.Function):
         ctx.request = request._replace(ignore_index=IGNORED)
         fits = width == shards.sizes[shards.rank]  # If not, every rank learns of it below.
         own = _own_numbers(ctx.request, Inputs(logits, own_index, soft, weight), fits and width > 0)
-        everyones = _gathered(shards, own if index is None else {**own, "index": index}, width)
+        everyones = _gathered(shards, own if index is None else {**own, "index": index}, width, request)
         merged = _merged(request, everyones, _faults(request, shards, everyones))
         results = {name: each.to(getattr(torch, request.dtype)) for name, each in merged.items()}
         ctx.save_for_backward(logits, own_index, soft, weight, *[results[name] for name in request.statistics])
         return tuple(results[name] for name in request.wanted)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstreams: Tensor) -> Any:
-        saved = ctx.saved_tensors
-        dtype = format_name(saved[0].dtype, "logits")
-        return compute_gradient(ctx.request, saved[:4], [*saved[4:], *upstreams], dtype), *[None] * 5
+        return _Gradient.apply(ctx.request, *ctx.saved_tensors, *upstreams), *[None] * 5
+
+
+class _Gradient(torch.autograd.Function):
+    """`once_differentiable` would let a second derivative pass as zero, unless an upstream gradient needs one."""
+
+    @staticmethod
+    def forward(ctx: Any, request: ScoreRequest, *tensors: Tensor) -> Tensor:
+        return compute_gradient(request, tensors[:4], tensors[4:], format_name(tensors[0].dtype, "logits"))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        raise RuntimeError("sharded losses have no second derivative; gather the logits and use halfmax's own loss")
 
 
 def _own_numbers(request: ScoreRequest, inputs: Inputs, has_classes: bool) -> dict[str, Tensor]:
@@ -83,27 +92,31 @@ def _own_numbers(request: ScoreRequest, inputs: Inputs, has_classes: bool) -> di
     return {**dict.fromkeys(request.results, zeros), "peak": zeros - math.inf}
 
 
-def _gathered(shards: Shards, own: dict[str, Tensor], width: int) -> dict[str, Tensor]:
-    """The same tensors in float64, with a first axis of ranks; and each rank's width."""
+def _gathered(shards: Shards, own: dict[str, Tensor], width: int, request: ScoreRequest) -> dict[str, Tensor]:
+    """The same tensors in float64, with a first axis of ranks; each rank's width; and a digest of its options."""
     table = torch.stack([each.double() for each in own.values()])
-    packet = torch.cat([table.reshape(-1), table.new_full((1,), width)])
+    options = hash((request.temperature, request.softcap, request.keep, request.ignore_index % 2**32)) % 2**53
+    packet = torch.cat([table.reshape(-1), table.new_full((1,), options), table.new_full((1,), width)])
     packets = packet.new_empty(len(shards.sizes), len(packet))
     torch.distributed.all_gather(list(packets), packet, group=shards.group)
-    tables = packets[:, :-1].reshape(len(packets), *table.shape)
-    return {**dict(zip(own, tables.unbind(1), strict=True)), "width": packets[:, -1]}
+    tables = packets[:, :-2].reshape(len(packets), *table.shape)
+    return {**dict(zip(own, tables.unbind(1), strict=True)), "options": packets[:, -2], "width": packets[:, -1]}
 
 
 def _faults(request: ScoreRequest, shards: Shards, everyones: dict[str, Tensor]) -> Tensor:
     """Raises on the CPU. Elsewhere that would wait for the device, so it gives the rows that must be NaN."""
     widths, indices, classes = everyones["width"], everyones.get("index"), sum(shards.sizes)
+    options_differ = (everyones["options"] != everyones["options"][0]).any()
     if widths.is_cpu:
+        if options_differ:
+            raise ValueError("the ranks were given different temperature, softcap, label_smoothing or ignore_index")
         if widths.tolist() != list(shards.sizes):
             raise ValueError(f"the ranks hold {widths.long().tolist()} classes; pass that list as shard_sizes")
         for index in () if indices is None else indices:
             loss_arguments.check_index_range(index.long().numpy(), classes, request.ignore_index)
         if indices is not None and (indices != indices[0]).any():
             raise ValueError("the ranks were given different targets; each needs them all, numbered over all classes")
-    faults = torch.stack([width != size for width, size in zip(widths, shards.sizes, strict=True)]).any()
+    faults = torch.stack([options_differ, *(w != size for w, size in zip(widths, shards.sizes, strict=True))]).any()
     if indices is None:
         return faults
     is_stray = ((indices < 0) | (indices >= classes)) & (indices != request.ignore_index)
@@ -136,7 +149,8 @@ def _merged(request: ScoreRequest, everyones: dict[str, Tensor], faults: Tensor)
     if "cross" in request.wanted:
         masses = everyones["mass"]
         merged["mass"] = masses.sum(0)
-        merged["cross"] = over_ranks(everyones["cross"] + masses * log_shares, torch.where(masses == 0, 0.0, -math.inf))
+        crosses = everyones["cross"] + torch.where(masses == 0, 0.0, masses * log_shares)
+        merged["cross"] = over_ranks(crosses, torch.where(masses == 0, 0.0, -math.inf))
     if "index" not in everyones:
         return merged
     is_ignored = (everyones["index"] == request.ignore_index).all(0)
@@ -145,6 +159,7 @@ def _merged(request: ScoreRequest, everyones: dict[str, Tensor], faults: Tensor)
 
 def _gaps_and_exponentials(peaks: Tensor, peak: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """(peaks - peak) / temperature, and its exponential with what the subtraction lost put back."""
+    peaks, peak, temperature = peaks / 2, peak / 2, temperature / 2  # So that the difference cannot overflow.
     gaps = peaks - peak
     from_peak = gaps - peaks
     lost = ((peaks - (gaps - from_peak)) - (peak + from_peak)).nan_to_num(0.0, 0.0, 0.0)
