@@ -14,7 +14,7 @@ from halfmax.scalars import Scalars
 
 OUTER = (1, 3, 100, 100_000)
 LENGTHS = (1, 2, 7, 31, 63, 64, 200, 256, 257, 1024, 1025, 4096, 4097, 131072, 262144, 262145, 10**7)
-INNER = (*range(1, 18), 33, 256, 257, 513, 1024, 2048, 2049, 4096, 4097, 100_000)
+INNER = (*range(1, 18), 31, 33, 63, 256, 257, 513, 1024, 2048, 2049, 4096, 4097, 100_000)
 LAYOUTS = ((1, (2, 1, 0)), (2, (2, 1, 0)), (1, (0, 1, 2)))
 """The step of the first input, and the second one's axes from the innermost on."""
 

@@ -12,8 +12,8 @@ VECTORS_IN_A_BLOCK = 256
 LONGEST_WHOLE_COLUMN = 1024
 """Where each lane is a row, one this long is still a single block, so that its terms can be kept."""
 
-LONGEST_FOLD = 15
-"""A vector of rows, this many times the longest whole column, just fits the stage."""
+LARGEST_FOLDED_BLOCK = 15 * LONGEST_WHOLE_COLUMN
+"""In elements. A vector of rows this long just fits the stage."""
 
 NO_AXIS = Axis(1, (0,) * MOST_SLOTS)
 
@@ -59,8 +59,8 @@ class Geometry(NamedTuple):
         return is_packed([self.fold, *self.along], slot, itemsize)
 
 
-def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, shortest_along: int) -> Geometry:
-    """`itemsize` is the first input's, `width` is a vector's, and rows under `shortest_along` are transposed.
+def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, shortest: int) -> Geometry:
+    """`itemsize` is the first input's, `width` is a vector's, and axes under `shortest` are worth transposing.
 
     The order of a sum may depend only on the row's length and on whether its innermost axis is contiguous.
     "rows" adds in one order and the other tilings in another, so only the choice among those is free.
@@ -69,7 +69,7 @@ def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width
     along = merged([axes[each] for each in order if each in reduced], MOST_SLOTS)
     others = merged([axes[each] for each in order if each not in reduced], MOST_SLOTS)
     length, step = math.prod(axis.size for axis in along), along[0].strides[FIRST]
-    if step == itemsize and length >= shortest_along:
+    if step == itemsize and length >= shortest:
         rows = Geometry("rows", VECTORS_IN_A_BLOCK * width, along, *_across_and_outer(others, width))
         if length > rows.block and not rows.has_transposed_input:
             return rows._replace(across=NO_AXIS, outer=others, is_split=True)
@@ -78,7 +78,9 @@ def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width
     block = length if length <= LONGEST_WHOLE_COLUMN else VECTORS_IN_A_BLOCK
     fold, inner = NO_AXIS, others[0]
     if inner.size > 1 and not 0 < abs(step) < abs(inner.strides[FIRST]):
-        if inner.size > min(LONGEST_FOLD, 2 * width) or inner.size % width == 0:
+        wastes_lanes = inner.size < 2 * width and inner.size % width != 0
+        lacks_bundles = inner.size < shortest and any(each.size >= 4 * width for each in others[1:])
+        if not (wastes_lanes or lacks_bundles) or inner.size * block > LARGEST_FOLDED_BLOCK:
             return Geometry("columns", block, along, inner, others[1:])
         fold, others = inner, others[1:] or [Axis(1, inner.strides)]
     across, outer = _across_and_outer(others, width)

@@ -88,9 +88,9 @@ def choose_variant(
     strides = zip(*(each.strides if each else (0,) * len(shape) for each in operands), strict=True)
     width = target.vector_bytes // itemsize
     layout = list(map(Axis, shape, strides))
-    # Shorter rows are faster transposed, which costs twice as much with two inputs.
-    shortest_along = (2 if itemsizes[SECOND] and not _is_per_row(op, SECOND) else 4) * width
-    geometry = geometry_of(layout, reduced, itemsizes[FIRST], width, shortest_along)
+    # Shorter rows and inner axes are faster transposed, which costs twice as much with two inputs.
+    shortest = (2 if itemsizes[SECOND] and not _is_per_row(op, SECOND) else 4) * width
+    geometry = geometry_of(layout, reduced, itemsizes[FIRST], width, shortest)
 
     gathered = [
         size > 0 and not _is_per_row(op, slot) and not geometry.is_packed(slot, size)
