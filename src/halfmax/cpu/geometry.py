@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from halfmax.cpu.job import FIRST, MOST_PARTS, MOST_SLOTS, OUT, Tiling
+from halfmax.cpu.job import FIRST, MOST_LANEWISE_PARTS, MOST_PARTS, MOST_SLOTS, OUT, Tiling
 from halfmax.layouts import Axis, ceil_div, innermost_first, is_packed, merged
 
 # These set the order of a sum, and so its bits.
@@ -41,8 +41,7 @@ class Geometry(NamedTuple):
 
     @property
     def part_length(self) -> int:
-        # Fewer parts where each has a summary for every row of a wide tile.
-        most_parts = MOST_PARTS if self.tiling == "rows" else MOST_PARTS // 4
+        most_parts = MOST_PARTS if self.tiling == "rows" else MOST_LANEWISE_PARTS
         return self.block * ceil_div(self.length, self.block * most_parts)
 
     @property

@@ -55,7 +55,6 @@ def as_index(values: Any, argument: str, logits: Any, classes: int, ignore_index
         except IndexError:
             if not isinstance(jnp.zeros(()) + 1, jax.core.Tracer):  # Under jit, constants behave like arguments.
                 raise
-            values = loss_arguments.index_array(values, argument)
     if isinstance(values, jax.Array) and values.dtype.kind == "i":
         return values if values.dtype.itemsize >= 4 else values.astype(int)
     # JAX's int may be narrower than these, and no index may wrap round to a class or to the ignored one.

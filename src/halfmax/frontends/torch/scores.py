@@ -32,7 +32,8 @@ def as_index(values: Any, argument: str, logits: Tensor, classes: int, ignore_in
     if values.dtype.is_floating_point or values.dtype.is_complex or values.dtype == torch.bool:
         raise loss_arguments.not_indices(argument, values.dtype)
     if values.dtype == torch.uint64:
-        return torch.where(values.long() < 0, loss_arguments.LARGEST_INDEX, values.long())
+        signed = values.long()
+        return torch.where(signed < 0, loss_arguments.LARGEST_INDEX, signed)
     return values if values.dtype in (torch.int64, torch.int32) else values.long()
 
 
