@@ -95,7 +95,7 @@ def test_short_inner_axes_have_the_bits_of_wide_ones(target, op, dtype, length):
     inputs = inputs_for(op, logits((67, length, 40), dtype, 10), 1)
     where = logits((67, length, 1), "float32", seed=5) > -3
     expected = assert_within_bound(op, *inputs, axis=1, where=where)
-    for inner, side in zip((2, 3, 5, 7, 8, 9, 11, 17, 20), itertools.cycle(("start", "end"))):
+    for inner, side in zip((2, 3, 5, 7, 8, 9, 11, 17, 20, 23), itertools.cycle(("start", "end"))):
         short = [beside_a_guard_page(each[..., :inner], side) for each in inputs]
         assert_same_bits(getattr(hm, op)(*short, 1, where=where, out=short[-1]), expected[..., :inner])
         spaced = [each[..., : 2 * inner : 2] for each in inputs]

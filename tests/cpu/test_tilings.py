@@ -4,7 +4,14 @@ import itertools
 
 import numpy as np
 import pytest
-from support import assert_same_bits, assert_within_bound, beside_a_guard_page, inputs_for, logits
+from support import (
+    assert_loss_within_bounds,
+    assert_same_bits,
+    assert_within_bound,
+    beside_a_guard_page,
+    inputs_for,
+    logits,
+)
 
 import halfmax as hm
 from halfmax.formats import widen
@@ -86,7 +93,7 @@ def test_other_operands_follow_the_pairs_of_bfloat16(axis):
 
 def test_paired_columns_have_the_bits_of_single_ones():
     x = logits((21, 83), "bfloat16", 10)
-    expected = hm.softmax(x, 0)
+    expected = assert_within_bound("softmax", x, axis=0)
     for start in (1, 40, 75):
         assert_same_bits(hm.softmax(x[:, start:], 0), expected[:, start:])
 
@@ -102,7 +109,7 @@ def test_a_16_bit_maximum_is_found_wherever_it_lies(dtype, peak, others):
 def test_every_other_element_is_read_up_to_the_last_and_no_further(dtype):
     for length in (65, 66, 80, 81, 127, 256, 259):
         spaced = beside_a_guard_page(logits((3, 2 * length - 1), dtype), "end")[:, ::2]
-        assert_same_bits(hm.softmax(spaced), hm.softmax(np.asfortranarray(spaced)))
+        assert_same_bits(assert_within_bound("softmax", spaced), hm.softmax(np.asfortranarray(spaced)))
 
 
 @pytest.mark.parametrize(
@@ -112,15 +119,19 @@ def test_transposed_gradients_and_masks_change_no_bit(dtype, axis, length):
     for rows, side in zip((3, 16, 37, 70), itertools.cycle(("start", "end"))):
         y, dy = inputs_for("softmax_backward", logits((rows, length), dtype), axis)
         crossed = beside_a_guard_page(dy.T, side).T
-        assert_same_bits(hm.softmax_backward(y, crossed, axis), hm.softmax_backward(y, dy, axis))
+        got = assert_within_bound("softmax_backward", y, crossed, axis=axis)
+        assert_same_bits(got, hm.softmax_backward(y, dy, axis))
         if dtype == "float32":
             x, where = logits(y.shape, dtype, 300), dy > -1
             crossed = beside_a_guard_page(where.T, side).T
-            assert_same_bits(hm.softmax(x, axis, where=crossed), hm.softmax(x, axis, where=where))
+            got = assert_within_bound("softmax", x, axis=axis, where=crossed)
+            assert_same_bits(got, hm.softmax(x, axis, where=where))
 
 
 def test_a_transposed_soft_target_of_long_rows_changes_no_bit():
-    x, soft = logits((37, 9001), "bfloat16"), hm.softmax(logits((37, 9001), "float32", seed=1))
-    got, expected = (hm.cross_entropy_and_grad(x, each, reduction="none") for each in (np.asfortranarray(soft), soft))
+    x = logits((37, 9001), "bfloat16")
+    soft = hm.reference.softmax(logits(x.shape, "float32", seed=1), compute="float32").copy(order="C")
+    got = assert_loss_within_bounds(x, np.asfortranarray(soft), reduction="none")
+    expected = hm.cross_entropy_and_grad(x, soft, reduction="none")
     assert_same_bits(got[0], expected[0])
     assert_same_bits(got[1], expected[1])

@@ -1,12 +1,16 @@
 """Short inner axes in drawn layouts, with special values, and with a guard page where each array ends."""
 
-import ctypes
-import mmap
-
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_loss_within_bounds, assert_same_bits, assert_within_bound, labels, logits
+from support import (
+    assert_loss_within_bounds,
+    assert_same_bits,
+    assert_within_bound,
+    beside_a_guard_page,
+    labels,
+    logits,
+)
 
 import halfmax as hm
 
@@ -20,10 +24,7 @@ def spaced(values, steps, misalignment=0):
     """The values as a view with these steps, and all the bytes under it. Reading past them crashes."""
     shape = [size * abs(step) for size, step in zip(values.shape, steps, strict=True)]
     size = int(np.prod(shape)) * values.itemsize + misalignment
-    pages = np.frombuffer(mmap.mmap(-1, (size // mmap.PAGESIZE + 2) * mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages[-mmap.PAGESIZE :].ctypes.data), mmap.PAGESIZE, 0) == 0
-    memory = pages[-mmap.PAGESIZE - size : -mmap.PAGESIZE]
-    memory.fill(255)  # NaN, so that reading a gap shows.
+    memory = beside_a_guard_page(np.full(size, 255, np.uint8), "end")  # NaN, so that reading a gap shows.
     view = np.ndarray(shape, values.dtype, memory)[tuple(slice(None, None, step) for step in steps)]
     view[...] = values
     return view, memory
