@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import halfmax as hm
-from halfmax.cpu import calls, targets
+from halfmax.backends.cpu import calls, targets
 
 # No deadline, since an example may have to compile a kernel.
 settings.register_profile(

@@ -10,7 +10,7 @@ import textwrap
 import numpy as np
 
 import halfmax as hm
-from halfmax.formats import format_of
+from halfmax.core.formats import format_of
 
 FORMATS = ["float16", "bfloat16", "float32", "float64"]
 FORWARD = ["softmax", "log_softmax", "logsumexp"]

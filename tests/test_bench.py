@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support import FORMATS, logits, run_command
 
-from halfmax.bench import cells, peers, workloads
-from halfmax.formats import FLOAT16, FLOAT32
+from halfmax.cli.bench import cells, peers, workloads
+from halfmax.core.formats import FLOAT16, FLOAT32
 
 
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp", "softmax_backward", "log_softmax_backward"])

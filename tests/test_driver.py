@@ -5,8 +5,8 @@ import pytest
 from support import run_command
 
 import halfmax as hm
-from halfmax.driver import commands, launches, stream
-from halfmax.formats import FLOAT16, FLOAT64
+from halfmax.cli.driver import commands, launches, stream
+from halfmax.core.formats import FLOAT16, FLOAT64
 
 MIOPEN_CASE = "softmaxfp16 -n 128 -c 1 -H 1 -W 1500 -F 2 -a 2 -m 0 -A 1.000000 -B 0.000000"
 SMALL = "-n 3 -c 21 -H 5 -W 7"

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import FORMATS, OPS, inputs_for, logits, stored
 
 from halfmax import reference
-from halfmax.formats import BFLOAT16, FLOAT16, FLOAT64, LONG_DOUBLE
+from halfmax.core.formats import BFLOAT16, FLOAT16, FLOAT64, LONG_DOUBLE
 from halfmax.reference.sums import ordered_sum
 
 

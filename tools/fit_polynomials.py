@@ -1,4 +1,4 @@
-"""Fit the kernels' polynomials: `python tools/fit_polynomials.py > src/halfmax/coefficients.py`."""
+"""Fit the kernels' polynomials: `python tools/fit_polynomials.py > src/halfmax/core/coefficients.py`."""
 
 import mpmath as mp
 import numpy as np

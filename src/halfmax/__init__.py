@@ -1,7 +1,8 @@
 """Half-precision kernels that store narrow, accumulate wide and round once."""
 
 from halfmax import gaussians, reference, testing
-from halfmax.api import (
+from halfmax.ops.losses import cross_entropy, cross_entropy_and_grad, entropy, log_prob, log_prob_and_entropy
+from halfmax.ops.softmax import (
     get_num_threads,
     log_softmax,
     log_softmax_backward,
@@ -10,7 +11,6 @@ from halfmax.api import (
     softmax,
     softmax_backward,
 )
-from halfmax.losses import cross_entropy, cross_entropy_and_grad, entropy, log_prob, log_prob_and_entropy
 from halfmax.verify.checking import check
 from halfmax.verify.comparison import compare
 from halfmax.verify.distances import relative_error

@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any
 
-from halfmax import loss_arguments
-from halfmax.arguments import alias, as_integer
-from halfmax.extras import import_extra
+from halfmax.core import loss_arguments
+from halfmax.core.arguments import alias, as_integer
+from halfmax.core.extras import import_extra
+from halfmax.core.loss_arguments import LossOptions
 from halfmax.frontends import losses
-from halfmax.loss_arguments import LossOptions
 
 torch = import_extra("torch", "torch")
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from halfmax.formats import format_of
+from halfmax.core.formats import format_of
 from halfmax.reference.sums import ordered_sum
 
 F16, BF16, F32, F64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64

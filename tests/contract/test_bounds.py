@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import BACKWARD, FORMATS, FORWARD, LOOPS, OPS, assert_within_bound, inputs_for, logits, stored
 
-from halfmax.formats import format_of
+from halfmax.core.formats import format_of
 
 OFFSETS_AND_SPREADS = [(0, 3), (0, 0.01), (0, 30), (-100, 3), (222, 20), (-250, 40), (1800, 300), (-3e4, 50)]
 

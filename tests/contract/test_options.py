@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import FORMATS, LOOPS, OPS, assert_same_bits, assert_within_bound, inputs_for, logits, stored
 
 import halfmax as hm
-from halfmax.formats import format_of
+from halfmax.core.formats import format_of
 
 FULL_OPS = [op for op in OPS if op != "logsumexp"]
 

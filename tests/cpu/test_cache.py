@@ -6,7 +6,7 @@ import pytest
 from support import run_python
 
 import halfmax
-from halfmax.cpu import cache
+from halfmax.backends.cpu.jit import cache
 
 FIRST_CALL = """
     import sys, numpy as np, halfmax as hm

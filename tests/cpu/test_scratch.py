@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
-from halfmax.cpu import job
-from halfmax.cpu.calls import dense_strides, operand_of
-from halfmax.cpu.plan import choose_variant
-from halfmax.cpu.targets import TARGETS
-from halfmax.cpu.tuning import sizes_for
-from halfmax.scalars import Scalars
+from halfmax.backends.cpu import job
+from halfmax.backends.cpu.calls import dense_strides, operand_of
+from halfmax.backends.cpu.plan import choose_variant
+from halfmax.backends.cpu.targets import TARGETS
+from halfmax.backends.cpu.tuning import sizes_for
+from halfmax.core.scalars import Scalars
 
 OUTER = (1, 3, 100, 100_000)
 LENGTHS = (1, 2, 7, 31, 63, 64, 200, 256, 257, 1024, 1025, 4096, 4097, 131072, 262144, 262145, 10**7)
@@ -37,7 +37,7 @@ def test_every_tile_fits(target, dtype, op):
             geometry.fold.size * -(-rows // width) * width
             for rows in (sizes.tile_rows, max(sizes.tile_rows, sizes.blocks_at_once))
         )
-        assert lanes <= job.MOST_TILE_ROWS, shape
+        assert lanes <= job.MAX_TILE_ROWS, shape
         lines, items = (positions, lanes) if variant.tiling == "columns" else (lanes, positions)
         assert items * itemsize <= job.BUFFER_BYTES, shape
         if variant.tiling != "transposed" and any(variant.gathered):
@@ -50,4 +50,4 @@ def test_every_tile_fits(target, dtype, op):
             last_quads_spill = 3 * lanes // geometry.fold.size
             assert (positions * lanes + last_quads_spill) * itemsize <= job.STAGE_BYTES, shape
         summaries = -(-geometry.length // geometry.part_length) + 1
-        assert summaries * job.MOST_NUMBERS_PER_ROW * unit_lanes * itemsize <= job.SUMMARIES_BYTES, shape
+        assert summaries * job.MAX_NUMBERS_PER_ROW * unit_lanes * itemsize <= job.SUMMARIES_BYTES, shape

@@ -21,13 +21,13 @@ from support import (
 )
 
 import halfmax as hm
-from halfmax.cpu.compiler.machine_code import assembly
-from halfmax.cpu.job import Storage
-from halfmax.cpu.kernels.spec import program
-from halfmax.cpu.plan import Operand, choose_variant
-from halfmax.cpu.targets import TARGETS
-from halfmax.formats import widen
-from halfmax.scalars import Scalars
+from halfmax.backends.cpu.jit.machine_code import assembly
+from halfmax.backends.cpu.job import Storage
+from halfmax.backends.cpu.loops.config import program
+from halfmax.backends.cpu.plan import Operand, choose_variant
+from halfmax.backends.cpu.targets import TARGETS
+from halfmax.core.formats import widen
+from halfmax.core.scalars import Scalars
 
 # Every op with every format, and each loop with each of either.
 MIXES = [(op, dtype, list(LOOPS)[(i + j) % 5]) for i, op in enumerate(OPS) for j, dtype in enumerate(FORMATS)]

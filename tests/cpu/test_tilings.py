@@ -14,7 +14,7 @@ from support import (
 )
 
 import halfmax as hm
-from halfmax.formats import widen
+from halfmax.core.formats import widen
 
 
 @pytest.mark.parametrize("length", range(1, 32))

@@ -9,11 +9,11 @@ from support import FORMATS, FORWARD, LOOPS, OPS, inputs_for, logits, stored
 
 import halfmax as hm
 from halfmax import reference
-from halfmax.formats import format_of, widen
+from halfmax.core.formats import format_of, widen
+from halfmax.core.old_ops import Request
 from halfmax.frontends import formulas
 from halfmax.frontends.jax import rows as jax_frontend
 from halfmax.frontends.torch import operator as torch_operator
-from halfmax.ops import Request
 from halfmax.reference.bounds import ALLOWANCES
 from halfmax.verify.arrays import as_numpy, as_tensor
 

@@ -12,11 +12,11 @@ from support import LOOPS, assert_judged_right, assert_same_bits, labels, logits
 from torch.nn import functional
 
 import halfmax as hm
+from halfmax.core.old_scores import ScoreRequest
 from halfmax.frontends import score_formulas
 from halfmax.frontends.jax import rows as jax_rows
 from halfmax.frontends.torch import scores as torch_scores
 from halfmax.frontends.torch.score_operators import GRADIENT, SCORES
-from halfmax.scores import ScoreRequest
 from halfmax.verify.arrays import as_numpy, as_tensor
 
 X, SOFT = np.random.default_rng(0).normal(size=(2, 3, 4, 5))

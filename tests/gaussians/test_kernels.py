@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import assert_same_bits
 
 from halfmax import gaussians
-from halfmax.cpu.compiler.machine_code import assembly
-from halfmax.cpu.targets import TARGETS
+from halfmax.backends.cpu.jit.machine_code import assembly
+from halfmax.backends.cpu.targets import TARGETS
 from halfmax.gaussians import reference
 from halfmax.gaussians.cpu import job, launch
 
@@ -44,7 +44,7 @@ def test_random_problems(leading, count, shape, sigmas, pixel, cutoff, seed):
 
 def test_a_row_wider_than_a_tile():
     flux, mean, cov = mixture((6,), (3, 4200), (1, 3))
-    mean[:2, 0] = job.MOST_TILE_COLUMNS - 0.3, 4199
+    mean[:2, 0] = job.MAX_TILE_COLUMNS - 0.3, 4199
     assert_follows_reference((flux, mean, cov), (3, 4200))
 
 
@@ -146,7 +146,7 @@ def test_threads_and_batches_change_no_bit(threads, monkeypatch, counts, shape, 
 
     threads(1)
     expected = results()
-    monkeypatch.setattr(launch, "MOST_WORKSPACE_BYTES", 1 << 18)
+    monkeypatch.setattr(launch, "MAX_WORKSPACE_BYTES", 1 << 18)
     for count, chosen in [(2, slice(None)), (5, slice(None)), (3, slice(1, 2))]:
         threads(count)
         with ThreadPoolExecutor(2) as callers:

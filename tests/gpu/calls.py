@@ -13,8 +13,8 @@ from support import (
 )
 
 import halfmax as hm
+from halfmax.core.old_ops import Request
 from halfmax.frontends.torch.operator import compute
-from halfmax.ops import Request
 
 
 def _public(op):

@@ -9,8 +9,9 @@ from gpu.mirror import on_mirrors
 from gpu.stand_in import a_card
 
 import halfmax as hm
+from halfmax.backends.gpu import launch as launcher
+from halfmax.backends.gpu import plan, tilings
 from halfmax.frontends.torch import launch
-from halfmax.gpu import launcher, plan, tilings
 
 
 @pytest.fixture(autouse=True, scope="session")

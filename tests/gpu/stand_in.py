@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from gpu.interpreter import HAS_CARD, interpreting
 
-from halfmax import cards
+from halfmax.cli import gpus as cards
 from halfmax.cli import main
 
 

@@ -13,13 +13,13 @@ import triton.language as tl
 from gpu.stand_in import a_card
 
 import halfmax as hm
-from halfmax import cards
+from halfmax.backends.gpu import plan
+from halfmax.backends.gpu.kernels.ops import LogSoftmaxBackward
+from halfmax.backends.gpu.kernels.statistics import gradient_terms
+from halfmax.backends.gpu.loops.job import Numbers
+from halfmax.cli import gpus as cards
+from halfmax.core.scalars import Scalars
 from halfmax.frontends.torch import card
-from halfmax.gpu import plan
-from halfmax.gpu.kernels.job import Numbers
-from halfmax.gpu.kernels.ops import LogSoftmaxBackward
-from halfmax.gpu.kernels.statistics import gradient_terms
-from halfmax.scalars import Scalars
 
 NARROW_SUM = "log_softmax_backward_with_a_float16_sum"
 

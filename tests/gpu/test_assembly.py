@@ -9,7 +9,7 @@ from gpu.assembly import TARGETS, compiling_for
 from gpu.stand_in import tensors_passing_for_cuda
 
 import halfmax as hm
-from halfmax.gpu import launcher
+from halfmax.backends.gpu import launch as launcher
 
 HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 # AMD's "mix" instructions compute in float32.

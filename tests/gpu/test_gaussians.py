@@ -11,7 +11,7 @@ from gpu.assembly import compiling_for
 from gpu.interpreter import DEVICE, HAS_CARD, card_or_interpreter
 
 from halfmax import gaussians
-from halfmax.bench import gaussians as bench
+from halfmax.cli.bench import gaussians as bench
 from halfmax.gaussians import reference, tensors
 from halfmax.gaussians.gpu.launch import Gpu
 from halfmax.gaussians.problem import Options, Problem

@@ -8,7 +8,7 @@ from gpu.calls import CALLS
 from support import FORMATS, assert_same_bits, assert_within_bound, stored
 
 import halfmax as hm
-from halfmax.gpu import tilings
+from halfmax.backends.gpu import tilings
 
 pytestmark = pytest.mark.usefixtures("arrays_on_card")
 

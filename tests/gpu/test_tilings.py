@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from halfmax.gpu.plan import Array, make_plan
-from halfmax.gpu.tilings import MOST_THREADS, WIDEST_WARP
-from halfmax.scalars import Scalars
+from halfmax.backends.gpu.plan import Array, make_plan
+from halfmax.backends.gpu.tilings import MAX_THREADS, WIDEST_WARP
+from halfmax.core.scalars import Scalars
 
 LENGTHS = sorted({max(1, 2**power + step) for power in range(34) for step in (-8, -2, -1, 0, 1, 4)})
 
@@ -46,7 +46,7 @@ def test_every_plan_can_be_launched_and_cuts_a_row_by_its_length_alone(op, dtype
         for rows in (2, 3, 100, 4096):
             plan = plan_for(op, dtype, (rows, length) if axis else (length, rows), axis)
             spec, sizes = plan.spec, plan.job.sizes
-            assert spec.threads in (WIDEST_WARP, 128, 256, MOST_THREADS)
+            assert spec.threads in (WIDEST_WARP, 128, 256, MAX_THREADS)
             assert spec.rows * spec.block <= 64 * spec.threads
             assert sizes.parts <= max(1, spec.most_parts) and sizes.parts * sizes.part_length >= length
             assert all(0 < programs < 2**31 for _, programs in plan.launches)

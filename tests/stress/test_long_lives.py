@@ -61,7 +61,7 @@ def test_interrupts_leave_the_threads_usable():
 def test_mapped_logits_need_no_room_of_their_size(tmp_path):
     source = """
         import os, resource, numpy as np, psutil, halfmax as hm
-        from halfmax.memory import require_memory
+        from halfmax.core.memory import require_memory
         hm.set_num_threads(1)
         x, target = np.memmap(os.environ["LOGITS"], "float32", "w+", shape=(100_000, 301)), np.zeros(100_000, int)
         hm.cross_entropy_and_grad(x[:20], target[:20])

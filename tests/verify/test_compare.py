@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import halfmax as hm
-from halfmax.formats import format_of
+from halfmax.core.formats import format_of
 from halfmax.verify.chunks import CHUNK
 
 NAN, INF = math.nan, math.inf

@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import halfmax as hm
-from halfmax.formats import format_of
+from halfmax.core.formats import format_of
 
 HALVES = [np.float16, bfloat16]
 FORMATS = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float16", "bfloat16", "float32", "float64"]

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 from ml_dtypes import bfloat16
 
-from halfmax.files import read_array
+from halfmax.cli.files import read_array
 
 VALUES = np.arange(6).reshape(2, 3)
 ARRAYS = {

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import halfmax as hm
-from halfmax.formats import format_of
-from halfmax.plotting import new_figure
+from halfmax.core.formats import format_of
+from halfmax.core.plotting import new_figure
 from halfmax.verify.headroom_plot import draw_headroom
 
 

@@ -2,11 +2,11 @@
 
 import typer
 
-from halfmax.cli.bench import bench
+from halfmax.cli.bench.command import bench
 from halfmax.cli.check import check
 from halfmax.cli.compare import compare
 from halfmax.cli.console import fail
-from halfmax.cli.driver import driver
+from halfmax.cli.driver.command import driver
 from halfmax.cli.headroom import headroom
 from halfmax.cli.info import info
 

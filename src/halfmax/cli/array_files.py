@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from halfmax.arguments import Shape
 from halfmax.cli.console import console
-from halfmax.files import MissingDtypeError
-from halfmax.formats import Array
+from halfmax.cli.files import MissingDtypeError
+from halfmax.core.arguments import Shape
+from halfmax.core.formats import Array
 
 KeyOption = Annotated[str | None, typer.Option(help="Read only this array of a .npz or .safetensors file.")]
 ShapeOption = Annotated[str | None, typer.Option(help="The shape of a raw dump, such as 128,1500.")]

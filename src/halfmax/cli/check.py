@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from halfmax import cards
+from halfmax.cli import gpus as cards
 from halfmax.cli.console import console, print_json, progress_bar
 from halfmax.cli.loading import load_function
-from halfmax.plotting import new_figure
+from halfmax.core.plotting import new_figure
 from halfmax.verify import checking
 from halfmax.verify.checking.layouts import LAYOUTS
 from halfmax.verify.checking.ops import OPS

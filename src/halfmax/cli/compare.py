@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from halfmax import files
+from halfmax.cli import files
 from halfmax.cli.array_files import JsonOption, KeyOption, ShapeOption, load, parse_shape, print_report
 from halfmax.cli.console import print_json
 from halfmax.verify import comparison

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from halfmax import files
+from halfmax.cli import files
 from halfmax.cli.array_files import JsonOption, KeyOption, ShapeOption, load, parse_shape, print_report
 from halfmax.cli.console import print_json
-from halfmax.plotting import new_figure
+from halfmax.core.plotting import new_figure
 from halfmax.verify.headroom import headroom as measure
 from halfmax.verify.headroom import target_format
 from halfmax.verify.headroom_plot import draw_headroom

@@ -8,10 +8,10 @@ import llvmlite.binding as llvm
 import typer
 
 import halfmax
-from halfmax import cards
+from halfmax.backends.cpu.jit import cache
+from halfmax.backends.cpu.targets import current_target, runnable_targets
+from halfmax.cli import gpus as cards
 from halfmax.cli.console import print_json
-from halfmax.cpu import cache
-from halfmax.cpu.targets import current_target, runnable_targets
 
 PACKAGES = ("numpy", "ml_dtypes", "numba", "llvmlite", "torch", "triton", "jax", "onnxruntime", "scipy")
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from halfmax.ops import WEIGHTED, Request
+from halfmax.core.old_ops import WEIGHTED, Request
 
 _SAFE_EXPONENT = 80.0
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from halfmax import loss_arguments
+from halfmax.core import loss_arguments
+from halfmax.core.loss_arguments import LossOptions
+from halfmax.core.old_scores import ScoreRequest
 from halfmax.frontends.formulas import Framework
 from halfmax.frontends.requests import format_name
-from halfmax.loss_arguments import LossOptions
-from halfmax.scores import ScoreRequest
 
 
 class Scorer(Protocol):

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from halfmax import arguments
-from halfmax.formats import KERNEL_FORMATS, common_name, require_format
-from halfmax.ops import REDUCTIONS, Request
+from halfmax.core import arguments
+from halfmax.core.formats import KERNEL_FORMATS, common_name, require_format
+from halfmax.core.old_ops import REDUCTIONS, Request
 
 FORMAT_NAMES = tuple(each.name for each in KERNEL_FORMATS)
 

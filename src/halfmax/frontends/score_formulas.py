@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from halfmax.core.old_ops import Request
+from halfmax.core.old_scores import ScoreRequest
 from halfmax.frontends.formulas import Framework, evaluate
-from halfmax.ops import Request
-from halfmax.scores import ScoreRequest
 
 
 def scores(framework: Framework, request: ScoreRequest, logits: Any, index: Any, soft: Any, weight: Any) -> list[Any]:

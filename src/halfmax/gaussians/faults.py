@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from halfmax.formats import FLOAT32, Array
+from halfmax.core.formats import FLOAT32, Array
 from halfmax.gaussians import rules
 from halfmax.gaussians.problem import Problem
 
@@ -24,22 +24,22 @@ def check_values(problem: Problem) -> None:
 
 def _check_gaussians(problem: Problem) -> None:
     flux, mean, cov = problem.flux, problem.mean, problem.cov
-    _require(problem, "flux", abs(flux) <= rules.MOST_FLUX, f"be finite, and at most {rules.MOST_FLUX:g} in size")
+    _require(problem, "flux", abs(flux) <= rules.MAX_FLUX, f"be finite, and at most {rules.MAX_FLUX:g} in size")
     _require(problem, "mean", np.isfinite(mean).all(-1), "be finite")
     _require(problem, "cov", np.isfinite(cov).all((-2, -1)), "be finite and positive definite")
     xx, xy, yy = cov[..., 0, 0], (cov[..., 0, 1] + cov[..., 1, 0]) / 2, cov[..., 1, 1]
     major, determinant = (xx + yy) / 2 + np.sqrt(((xx - yy) / 2) ** 2 + xy * xy), xx * yy - xy * xy
     _require(problem, "cov", (xx > 0) & ~(determinant <= 0), "be positive definite")
-    _require(problem, "cov", major <= rules.MOST_SIGMA**2, f"have a major-axis sigma of at most {rules.MOST_SIGMA:g}")
+    _require(problem, "cov", major <= rules.MAX_SIGMA**2, f"have a major-axis sigma of at most {rules.MAX_SIGMA:g}")
     asymmetry = cov[..., 0, 1] - cov[..., 1, 0]
-    _require(problem, "cov", asymmetry**2 <= rules.MOST_ASYMMETRY**2 * xx * yy, "be symmetric")
+    _require(problem, "cov", asymmetry**2 <= rules.MAX_ASYMMETRY**2 * xx * yy, "be symmetric")
     least = f"have a minor-axis sigma of at least {rules.LEAST_SIGMA[problem.options.pixel]} pixels"
     _require(problem, "cov", determinant / major >= problem.options.least_variance, least)
 
 
 def _check_pixels(problem: Problem) -> None:
     ierr = problem.ierr.astype(np.float32)
-    _require(problem, "ierr", (ierr >= 0) & (ierr < rules.MOST_IERR), f"be from 0 to {rules.MOST_IERR:g}; 0 masks")
+    _require(problem, "ierr", (ierr >= 0) & (ierr < rules.MAX_IERR), f"be from 0 to {rules.MAX_IERR:g}; 0 masks")
     _require(problem, "background", abs(problem.background) <= FLOAT32.largest, "be finite in float32")
     is_usable = np.isfinite(problem.data.astype(np.float32)) | (ierr == 0)
     _require(problem, "data", is_usable, "be finite in float32, or masked by ierr = 0")

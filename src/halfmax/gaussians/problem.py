@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfmax.arguments import Shape, as_integer, not_real, real_number
-from halfmax.formats import FLOAT16, FLOAT32, Array, format_of
+from halfmax.core.arguments import Shape, as_integer, not_real, real_number
+from halfmax.core.formats import FLOAT16, FLOAT32, Array, format_of
 from halfmax.gaussians import rules
 
 OWN_AXES = {"flux": 1, "mean": 2, "cov": 3, "origin": 1, "background": 0, "data": 2, "ierr": 2}
 """How many of an argument's axes follow the leading ones."""
 IMAGES = ("data", "ierr")
 """These keep their format. The others are float64."""
-MOST_SIDE = 1 << 30
+MAX_SIDE = 1 << 30
 
 
 class Chi2(NamedTuple):
@@ -143,9 +143,9 @@ def _own_shapes(shapes: Mapping[str, Shape], image: Shape | None) -> dict[str, S
 
 def _image_shape(shape: Any) -> Shape:
     sides = [as_integer(side) for side in shape] if np.iterable(shape) else []
-    valid = tuple(side for side in sides if side is not None and 0 <= side <= MOST_SIDE)
+    valid = tuple(side for side in sides if side is not None and 0 <= side <= MAX_SIDE)
     if len(sides) != 2 or len(valid) != 2:
-        raise ValueError(f"the image's shape is {shape!r}; accepted: (H, W), two integers from 0 to {MOST_SIDE}")
+        raise ValueError(f"the image's shape is {shape!r}; accepted: (H, W), two integers from 0 to {MAX_SIDE}")
     return valid
 
 

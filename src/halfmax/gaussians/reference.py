@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfmax.formats import Array
+from halfmax.core.formats import Array
+from halfmax.core.memory import require_memory
 from halfmax.gaussians import rules
 from halfmax.gaussians.faults import check_values
 from halfmax.gaussians.problem import Chi2, Problem, checked_options, numpy_problem
-from halfmax.memory import require_memory
 
 __all__ = ["chi2", "render"]
 

@@ -10,11 +10,11 @@ FADED, RESOLVED = 0.75**2, 0.85**2
 """Variances, in squared sub-pixels. Between them a level fades into the next, so the model stays smooth."""
 
 LEAST_SIGMA = {"integrated": 0.1, "point": 0.01}
-MOST_SIGMA = 1e9
-MOST_ASYMMETRY = 0.05
+MAX_SIGMA = 1e9
+MAX_ASYMMETRY = 0.05
 """Of a covariance, in units of sigma_x * sigma_y: room for rounding and for a finite difference of one entry."""
-MOST_FLUX = 1e32
-MOST_IERR = 1e32
+MAX_FLUX = 1e32
+MAX_IERR = 1e32
 """Beyond it, what float32 flushes to zero would count in chi-square."""
 
 FARTHEST_CUTOFF = 13.0

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfmax.formats import Array
+from halfmax.core.formats import Array
+from halfmax.core.memory import require_memory
 from halfmax.gaussians.api import chi2, is_tensor, render
 from halfmax.gaussians.problem import Problem, checked_options, numpy_argument, numpy_problem
-from halfmax.memory import require_memory
 
 STEP = 0.01
 """A finite difference changes no mean or covariance by more than this fraction of its Gaussian's size."""

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfmax.arguments import not_real
-from halfmax.extras import import_extra
-from halfmax.formats import Array
+from halfmax.core.arguments import not_real
+from halfmax.core.extras import import_extra
+from halfmax.core.formats import Array
 from halfmax.frontends.torch.launch import run
 from halfmax.gaussians.cpu.launch import Cpu
 from halfmax.gaussians.faults import explain

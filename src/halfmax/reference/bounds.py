@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from halfmax import arguments
-from halfmax.formats import (
+from halfmax.core import arguments
+from halfmax.core.formats import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from halfmax.formats import Array
+from halfmax.core.formats import Array
 from halfmax.reference.losses import CrossEntropy, Distribution, distribution, log_prob_and_entropy_backward
 
 DEEPEST_TERM = 1024

@@ -5,9 +5,9 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from halfmax import arguments, loss_arguments
-from halfmax.formats import Array, require_format, widen
-from halfmax.loss_arguments import LossOptions
+from halfmax.core import arguments, loss_arguments
+from halfmax.core.formats import Array, require_format, widen
+from halfmax.core.loss_arguments import LossOptions
 from halfmax.reference.ops import log_sum, shifted_logits
 from halfmax.reference.rows import Formats, Rows
 

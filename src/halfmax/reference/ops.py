@@ -5,9 +5,9 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from halfmax import arguments
-from halfmax.arguments import Axis
-from halfmax.formats import FLOAT64, Array, widen
+from halfmax.core import arguments
+from halfmax.core.arguments import Axis
+from halfmax.core.formats import FLOAT64, Array, widen
 from halfmax.reference.rows import Options, Rows
 
 

@@ -6,9 +6,9 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from halfmax import arguments
-from halfmax.arguments import Axis
-from halfmax.formats import LONG_DOUBLE, Array, require_format, widen
+from halfmax.core import arguments
+from halfmax.core.arguments import Axis
+from halfmax.core.formats import LONG_DOUBLE, Array, require_format, widen
 from halfmax.reference.sums import Order, ordered_sum
 
 

@@ -4,8 +4,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from halfmax.arguments import as_integer
-from halfmax.formats import Array, Format
+from halfmax.core.arguments import as_integer
+from halfmax.core.formats import Array, Format
 
 Order: TypeAlias = Literal["serial", "pairwise"] | int
 """First to last; neighbours first; or that many lanes, each serial, and then a halving tree."""

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from halfmax.arguments import plain_array
-from halfmax.formats import Array, format_of
+from halfmax.core.arguments import plain_array
+from halfmax.core.formats import Array, format_of
 
 
 def as_numpy(values: Any, argument: str) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from halfmax.formats import Array, format_of
+from halfmax.core.formats import Array, format_of
 from halfmax.verify.arrays import as_numpy
 
 CHUNK = 32_000

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from halfmax.formats import Array, Format, format_of
+from halfmax.core.formats import Array, Format, format_of
 from halfmax.verify.chunks import memory_order, numeric_array
 from halfmax.verify.comparison_report import Comparison, Element
 from halfmax.verify.distances import coarser

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from halfmax.arguments import Shape
+from halfmax.core.arguments import Shape
 from halfmax.verify.tolerance import Tolerance
 
 

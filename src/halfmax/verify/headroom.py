@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from halfmax.formats import FLOAT64, Array, Format, require_format, widen
+from halfmax.core.formats import FLOAT64, Array, Format, require_format, widen
 from halfmax.verify.chunks import count_binades, finite_chunks, norm, numeric_array
 from halfmax.verify.distances import overflows
 from halfmax.verify.headroom_report import Fit, Headroom

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from halfmax.formats import Format
+from halfmax.core.formats import Format
 from halfmax.verify.headroom_report import Headroom
 
 MARGIN = 4

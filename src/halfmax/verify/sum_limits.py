@@ -3,7 +3,7 @@
 from fractions import Fraction
 from typing import NamedTuple
 
-from halfmax.formats import Format
+from halfmax.core.formats import Format
 from halfmax.verify.distances import overflows
 
 

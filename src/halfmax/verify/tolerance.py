@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from halfmax.arguments import real_number
-from halfmax.formats import FLOAT32, Array, Format
+from halfmax.core.arguments import real_number
+from halfmax.core.formats import FLOAT32, Array, Format
 from halfmax.verify.chunks import count_binades, finite_chunks, float_chunks, norm
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from halfmax import arguments
-from halfmax.cpu import xla
-from halfmax.cpu.calls import c_strides, prepare
-from halfmax.cpu.job import OUT
+from halfmax.backends.cpu.calls import c_strides, prepare
+from halfmax.backends.cpu.job import OUT
+from halfmax.backends.cpu.runtime import xla
+from halfmax.core import arguments
+from halfmax.core.old_ops import TANGENTS, WEIGHTED, WITHOUT_KERNEL, Request, second_name
 from halfmax.frontends import formulas
 from halfmax.frontends.requests import as_asked, batched, checked_request, with_rank
-from halfmax.ops import TANGENTS, WEIGHTED, WITHOUT_KERNEL, Request, second_name
 
 FFI_TARGET = "halfmax_rows"
 

@@ -10,13 +10,13 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from halfmax import loss_arguments
-from halfmax.cpu.scores import prepare_scores
+from halfmax.backends.cpu.scores import prepare_scores
+from halfmax.core import loss_arguments
+from halfmax.core.old_scores import ScoreRequest
 from halfmax.frontends import score_formulas
 from halfmax.frontends.jax.rows import FRAMEWORK, call_kernel, float_array, layout_of, require_available
 from halfmax.frontends.losses import Inputs
 from halfmax.frontends.requests import format_name
-from halfmax.scores import ScoreRequest
 
 __all__ = ["FRAMEWORK", "as_floats", "as_index", "gradient", "run", "scores", "widest"]
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from halfmax.formats import Array
+from halfmax.core.formats import Array
 
 SMALLEST, LARGEST = 1 << 25, 1 << 30
 """In bytes. The C library reuses smaller blocks itself."""

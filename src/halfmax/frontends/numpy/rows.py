@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from halfmax import arguments
-from halfmax.cpu.calls import prepare
-from halfmax.cpu.loader import builtin_function
-from halfmax.cpu.plan import Plan
-from halfmax.cpu.pool import POOL
-from halfmax.formats import KERNEL_FORMATS, Array, require_format
+from halfmax.backends.cpu.calls import prepare
+from halfmax.backends.cpu.jit.loader import builtin_function
+from halfmax.backends.cpu.plan import Plan
+from halfmax.backends.cpu.runtime.thread_pool import POOL
+from halfmax.core import arguments
+from halfmax.core.formats import KERNEL_FORMATS, Array, require_format
+from halfmax.core.old_ops import WEIGHTED, result_of_nothing, second_name
+from halfmax.core.scalars import Scalars
 from halfmax.frontends.numpy.results import large_result
-from halfmax.ops import WEIGHTED, result_of_nothing, second_name
-from halfmax.scalars import Scalars
 
 _DTYPES = frozenset(each.dtype for each in KERNEL_FORMATS)
 _OVERLAP_EFFORT = 10_000

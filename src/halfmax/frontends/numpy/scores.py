@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from halfmax import loss_arguments
-from halfmax.cpu.scores import prepare_scores
-from halfmax.formats import Array
+from halfmax.backends.cpu.scores import prepare_scores
+from halfmax.core import loss_arguments
+from halfmax.core.formats import Array
+from halfmax.core.old_scores import ScoreRequest
 from halfmax.frontends import formulas, score_formulas
 from halfmax.frontends.losses import Inputs
 from halfmax.frontends.numpy.results import large_result
 from halfmax.frontends.numpy.rows import float_array, run_plan
-from halfmax.scores import ScoreRequest
 
 FRAMEWORK = formulas.Framework(
     xp=np,

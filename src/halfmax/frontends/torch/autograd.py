@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from halfmax.core.old_ops import TANGENTS, Request
 from halfmax.frontends.torch.launch import DTYPES
 from halfmax.frontends.torch.operator import LIBRARY, as_request, by_formula, compute, is_eager, is_plain
-from halfmax.ops import TANGENTS, Request
 
 _NAMES = {dtype: as_numpy.name for dtype, as_numpy in DTYPES.items()}
 

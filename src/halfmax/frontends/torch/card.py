@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfmax.ops import Request, result_of_nothing
-from halfmax.scalars import Scalars
-from halfmax.scores import ScoreRequest
+from halfmax.core.old_ops import Request, result_of_nothing
+from halfmax.core.old_scores import ScoreRequest
+from halfmax.core.scalars import Scalars
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -73,6 +73,7 @@ def _name_of(dtype: Any) -> str:
 @cache
 def _back_end() -> Any:
     """Imported late, since Triton takes long to load and CPU tensors do without it."""
-    from halfmax.gpu import launcher, plan
+    from halfmax.backends.gpu import launch as launcher
+    from halfmax.backends.gpu import plan
 
     return plan, launcher

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfmax import arguments
+from halfmax.core import arguments
+from halfmax.core.old_ops import TANGENTS, WEIGHTED, Request, second_name
 from halfmax.frontends.requests import as_asked, checked_request, format_name, with_rank
 from halfmax.frontends.torch import card
 from halfmax.frontends.torch.autograd import Eager, differentiable, is_differentiated, is_ordinary
 from halfmax.frontends.torch.launch import DTYPES, launch
 from halfmax.frontends.torch.operator import are_readable, by_formula, has_kernels, is_plain
-from halfmax.ops import TANGENTS, WEIGHTED, Request, second_name
 
 
 def apply(

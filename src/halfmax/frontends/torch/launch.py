@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfmax.cpu import calls
-from halfmax.cpu.loader import builtin_function
-from halfmax.cpu.plan import Plan
-from halfmax.cpu.pool import POOL
-from halfmax.formats import KERNEL_FORMATS
-from halfmax.ops import result_of_nothing
+from halfmax.backends.cpu import calls
+from halfmax.backends.cpu.jit.loader import builtin_function
+from halfmax.backends.cpu.plan import Plan
+from halfmax.backends.cpu.runtime.thread_pool import POOL
+from halfmax.core.formats import KERNEL_FORMATS
+from halfmax.core.old_ops import result_of_nothing
 
 DTYPES = {getattr(torch, each.name): each.dtype for each in KERNEL_FORMATS}
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfmax.core.layouts import innermost_first
+from halfmax.core.old_ops import Request
 from halfmax.frontends import formulas
 from halfmax.frontends.requests import batched
 from halfmax.frontends.torch import card
 from halfmax.frontends.torch.launch import launch
-from halfmax.layouts import innermost_first
-from halfmax.ops import Request
 
 FRAMEWORK = formulas.Framework(
     xp=torch,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfmax.core.old_scores import ScoreRequest
 from halfmax.frontends import score_formulas
 from halfmax.frontends.requests import format_name
 from halfmax.frontends.torch.autograd import (
@@ -18,7 +19,6 @@ from halfmax.frontends.torch.autograd import (
 )
 from halfmax.frontends.torch.operator import FRAMEWORK, LIBRARY, is_eager
 from halfmax.frontends.torch.score_operators import as_request, compute_gradient, compute_scores, gradient_arguments
-from halfmax.scores import ScoreRequest
 
 
 def differentiable_scores(request: ScoreRequest, inputs: Sequence[Any]) -> Sequence[Tensor]:

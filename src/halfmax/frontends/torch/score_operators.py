@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfmax import loss_arguments
-from halfmax.cpu.scores import ScoreCall, prepare_scores
+from halfmax.backends.cpu.scores import ScoreCall, prepare_scores
+from halfmax.core import loss_arguments
+from halfmax.core.old_scores import ScoreRequest
 from halfmax.frontends import score_formulas
 from halfmax.frontends.torch import card
 from halfmax.frontends.torch.launch import DTYPES, layout_of, run
@@ -21,7 +22,6 @@ from halfmax.frontends.torch.operator import (
     batch_first,
     empty_in_order,
 )
-from halfmax.scores import ScoreRequest
 
 _INPUTS = "Tensor logits, Tensor? index, Tensor? soft, Tensor? weight"
 _REQUEST = (

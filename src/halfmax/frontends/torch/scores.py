@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfmax import loss_arguments
+from halfmax.core import loss_arguments
+from halfmax.core.old_scores import ScoreRequest
 from halfmax.frontends import score_formulas
 from halfmax.frontends.losses import Inputs
 from halfmax.frontends.requests import format_name
 from halfmax.frontends.torch.entry import check_beside, float_tensor
 from halfmax.frontends.torch.operator import FRAMEWORK, has_kernels
 from halfmax.frontends.torch.score_autograd import differentiable_gradient, differentiable_scores, gradient_by_formula
-from halfmax.scores import ScoreRequest
 
 __all__ = ["FRAMEWORK", "as_floats", "as_index", "gradient", "has_kernels", "run", "scores", "widest"]
 

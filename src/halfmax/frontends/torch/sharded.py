@@ -13,12 +13,12 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from halfmax import loss_arguments
+from halfmax.core import loss_arguments
+from halfmax.core.old_scores import ScoreRequest
 from halfmax.frontends.losses import Inputs
 from halfmax.frontends.requests import format_name
 from halfmax.frontends.torch import scores as local
 from halfmax.frontends.torch.score_operators import compute_gradient, compute_scores
-from halfmax.scores import ScoreRequest
 
 IGNORED, ELSEWHERE = -1, -2
 """Local indices."""

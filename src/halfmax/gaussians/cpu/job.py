@@ -8,14 +8,14 @@ shape, and nothing is summed across tiles, so tiles and threads cannot change a 
 import struct
 from typing import Any, NamedTuple
 
-from halfmax.cpu.job import Storage
-from halfmax.cpu.targets import Target
+from halfmax.backends.cpu.job import Storage
+from halfmax.backends.cpu.targets import Target
 
 BAND_ROWS = 128
 """Bounds the serial float32 additions in one lane."""
 BLOCK_ROWS = 2
 """The rows that the inner loops take at once. A piece has spare rows, so that a block can start at any row."""
-MOST_TILE_COLUMNS = 2048
+MAX_TILE_COLUMNS = 2048
 
 RENDER, CHI2, PULL_BACK = range(3)
 """The ops. The last takes a derivative by the model to derivatives by the Gaussians."""
@@ -26,7 +26,7 @@ BAD_GAUSSIAN, BAD_NUMBER = range(2)
 
 # A thread's scratch, as offsets in bytes: one piece of data, a tile of the model, and then a workspace.
 MODEL_AT = (BAND_ROWS + BLOCK_ROWS) * 64
-WORKSPACE_AT = MODEL_AT + (BAND_ROWS + BLOCK_ROWS) * MOST_TILE_COLUMNS * 4
+WORKSPACE_AT = MODEL_AT + (BAND_ROWS + BLOCK_ROWS) * MAX_TILE_COLUMNS * 4
 
 
 class Mixtures(NamedTuple):

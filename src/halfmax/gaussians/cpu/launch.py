@@ -6,27 +6,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfmax.api import get_num_threads
-from halfmax.cpu.job import HEADER, SCRATCH_BYTES, Header, Storage
-from halfmax.cpu.loader import function_address
-from halfmax.cpu.pool import word_at
-from halfmax.cpu.targets import Target, current_target
-from halfmax.formats import KERNEL_FORMATS, Array
+from halfmax.backends.cpu.jit.loader import function_address
+from halfmax.backends.cpu.job import HEADER, SCRATCH_BYTES, Header, Storage
+from halfmax.backends.cpu.runtime.thread_pool import word_at
+from halfmax.backends.cpu.targets import Target, current_target
+from halfmax.core.formats import KERNEL_FORMATS, Array
+from halfmax.core.layouts import ceil_div
+from halfmax.core.memory import require_memory
 from halfmax.frontends.numpy.rows import run_plan
 from halfmax.gaussians import rules
 from halfmax.gaussians.cpu import job as layout
 from halfmax.gaussians.cpu.job import CHI2, GRADIENTS, PREPARE, PULL_BACK, RENDER, TILES, Job, Share, Source
 from halfmax.gaussians.faults import explain
 from halfmax.gaussians.problem import Problem
-from halfmax.layouts import ceil_div
-from halfmax.memory import require_memory
+from halfmax.ops.softmax import get_num_threads
 
 # Tuning, on which results do not depend. Work is counted in pairs of a pixel and a Gaussian.
 WORK_PER_PIXEL, WORK_PER_GAUSSIAN = 2, 300
 WORK_PER_TASK, WORK_PER_THREAD = 1 << 14, 1 << 15
 UNITS_PER_THREAD = 8
 LEAST_TILE_STRIPS = 2
-MOST_WORKSPACE_BYTES = 1 << 23
+MAX_WORKSPACE_BYTES = 1 << 23
 """Images are taken in batches of this size, or one by one."""
 CHECKED_FROM_BYTES = 1 << 28
 
@@ -85,7 +85,7 @@ class Cpu(NamedTuple):
         if images >= wanted_units and job.workspace_bytes <= SCRATCH_BYTES - layout.WORKSPACE_AT:
             launch(sum(steps), range(images), 0, 1)
         else:
-            batch = max(1, min(images, MOST_WORKSPACE_BYTES // job.workspace_bytes))
+            batch = max(1, min(images, MAX_WORKSPACE_BYTES // job.workspace_bytes))
             _require_room(problem, job.workspace_bytes)
             workspace = np.empty(batch * job.workspace_bytes + 64, np.uint8)
             aligned = -(-_address(workspace) // 64) * 64
@@ -121,7 +121,7 @@ class _Launcher(NamedTuple):
 def _job(problem: Problem, op: int, wanted_units: int, addresses: dict[str, int]) -> Job:
     (images, gaussians), vector_bytes = problem.flux.shape, current_target().vector_bytes
     bands, strips = ceil_div(problem.height, layout.BAND_ROWS), ceil_div(4 * problem.width, vector_bytes)
-    widest = 4 * layout.MOST_TILE_COLUMNS // vector_bytes
+    widest = 4 * layout.MAX_TILE_COLUMNS // vector_bytes
     tile_strips = max(LEAST_TILE_STRIPS, min(widest, strips, images * bands * strips // wanted_units))
     piece_bytes = (min(problem.height, layout.BAND_ROWS) + layout.BLOCK_ROWS - 1) * vector_bytes
     kept_pieces = 0 if op == RENDER else bands * strips

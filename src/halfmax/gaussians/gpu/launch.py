@@ -17,7 +17,7 @@ from halfmax.gaussians.problem import Problem
 
 TILE_ROWS = 16
 STAMP_COLUMNS = 16
-MOST_PROGRAMS = 2**31 - 1
+MAX_PROGRAMS = 2**31 - 1
 
 
 class Gpu(NamedTuple):
@@ -75,8 +75,8 @@ def _gradients(problem: Problem, spec: Spec, job: Job, table: Table, weights: Te
 
 
 def _launch(kernel: Any, programs: int, *arguments: Any) -> None:
-    if programs > MOST_PROGRAMS:
-        raise ValueError(f"a call has {programs:,} tiles or Gaussians; a card takes at most {MOST_PROGRAMS:,}")
+    if programs > MAX_PROGRAMS:
+        raise ValueError(f"a call has {programs:,} tiles or Gaussians; a card takes at most {MAX_PROGRAMS:,}")
     if programs:
         # Left to choose, NVIDIA's assembler spills a few registers to stay within 128.
         registers = {"maxnreg": 168} if triton.runtime.driver.active.get_current_target().backend == "cuda" else {}

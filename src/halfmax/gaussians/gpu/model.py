@@ -10,7 +10,7 @@ from halfmax.gaussians import rules
 from halfmax.gaussians.gpu.profile import BINARY, Job, columns_of, fused, sample_weight, values
 from halfmax.gaussians.gpu.table import INFINITY, Table, extent_at, gaussian_at
 
-MOST_IERR = tl.constexpr(rules.MOST_IERR)
+MAX_IERR = tl.constexpr(rules.MAX_IERR)
 BOXES_AT_ONCE = tl.constexpr(64)
 
 
@@ -40,7 +40,7 @@ def compare(
     y, x, is_pixel = pixels(spec, job, top, left)
     ierr, background = read(ierrs, image, y, x, is_pixel).to(tl.float32), tl.load(backgrounds + image)
     chi2, d_background = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
-    is_valid = tl.min(((ierr >= 0) & (ierr < MOST_IERR)).to(tl.int32)) == 1
+    is_valid = tl.min(((ierr >= 0) & (ierr < MAX_IERR)).to(tl.int32)) == 1
     if tl.max(ierr) > 0:
         model = _paint(spec, job, table, image, top, left)
         signal = read(data, image, y, x, is_pixel)

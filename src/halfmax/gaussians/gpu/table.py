@@ -11,10 +11,10 @@ from halfmax.gaussians import rules
 
 FADED, RESOLVED = tl.constexpr(rules.FADED), tl.constexpr(rules.RESOLVED)
 LEVELS, FINEST = tl.constexpr(len(rules.LEVELS)), tl.constexpr(rules.LEVELS[-1])
-MOST_FLUX, MOST_ASYMMETRY = tl.constexpr(rules.MOST_FLUX), tl.constexpr(rules.MOST_ASYMMETRY)
-MOST_VARIANCE = tl.constexpr(rules.MOST_SIGMA**2)
+MAX_FLUX, MAX_ASYMMETRY = tl.constexpr(rules.MAX_FLUX), tl.constexpr(rules.MAX_ASYMMETRY)
+MAX_VARIANCE = tl.constexpr(rules.MAX_SIGMA**2)
 INFINITY, TWO_PI = tl.constexpr(math.inf), tl.constexpr(2 * math.pi)
-MOST_WHOLE = tl.constexpr(2.0**30 - 2.0**10)
+MAX_WHOLE = tl.constexpr(2.0**30 - 2.0**10)
 """So that a pixel less a centre fits 32 bits. The fraction of a more distant centre takes the rest."""
 
 
@@ -81,9 +81,9 @@ def prepare(
     major, determinant = (xx + yy) * 0.5 + tl.sqrt(stretch * stretch + xy * xy), xx * yy - xy * xy
     minor = determinant / major
 
-    is_valid = (xx > 0) & (determinant > 0) & (minor >= least_variance) & (major <= MOST_VARIANCE)
-    is_valid &= asymmetry * asymmetry <= xx * yy * (MOST_ASYMMETRY * MOST_ASYMMETRY)
-    is_valid &= (tl.abs(flux) <= MOST_FLUX) & (tl.abs(x) < INFINITY) & (tl.abs(y) < INFINITY)
+    is_valid = (xx > 0) & (determinant > 0) & (minor >= least_variance) & (major <= MAX_VARIANCE)
+    is_valid &= asymmetry * asymmetry <= xx * yy * (MAX_ASYMMETRY * MAX_ASYMMETRY)
+    is_valid &= (tl.abs(flux) <= MAX_FLUX) & (tl.abs(x) < INFINITY) & (tl.abs(y) < INFINITY)
     if tl.min(is_valid.to(tl.int32)) == 0:
         tl.store(faults, 1)
 
@@ -128,7 +128,7 @@ def _place(centre: tl.tensor, half_size: tl.tensor, size: tl.tensor, is_valid: t
     """Along one axis: the first pixel reached, one past the last, and the centre's whole part."""
     first = tl.where(is_valid, _clipped(centre - half_size + 1, 0, size), 0)
     end = tl.where(is_valid, _clipped(centre + half_size + 1, 0, size), 0)
-    whole = tl.where(is_valid, _clipped(tl.floor(centre + 0.5), -MOST_WHOLE, MOST_WHOLE), 0)
+    whole = tl.where(is_valid, _clipped(tl.floor(centre + 0.5), -MAX_WHOLE, MAX_WHOLE), 0)
     return first.to(tl.int32), end.to(tl.int32), whole.to(tl.int32)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from halfmax.arguments import as_integer
+from halfmax.core.arguments import as_integer
 
 LONGEST = 73728
 """Past float16's largest value, and a multiple of most block sizes."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from halfmax.formats import Array
+from halfmax.core.formats import Array
 from halfmax.verify.checking.ops import Inputs, Op
 from halfmax.verify.checking.subject import Refused, Subject
 from halfmax.verify.checking.trial import Trial

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfmax.formats import Array
+from halfmax.core.formats import Array
 
 SPARE = 4096
 """Elements after each input, so that a kernel that reads too far stays within memory that is ours."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from halfmax.extras import import_extra
-from halfmax.formats import FLOAT64, Array, Format
+from halfmax.core.extras import import_extra
+from halfmax.core.formats import FLOAT64, Array, Format
 from halfmax.verify.arrays import as_tensor
 from halfmax.verify.checking.layouts import LAYOUTS, Placement, view
 

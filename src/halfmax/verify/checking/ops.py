@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from halfmax import reference
-from halfmax.formats import Array, Format
+from halfmax.core.formats import Array, Format
 from halfmax.reference.bounds import cancellation_scale
 
 Inputs: TypeAlias = tuple[Array, ...]

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from halfmax.formats import KERNEL_FORMATS, require_format
+from halfmax.core.formats import KERNEL_FORMATS, require_format
 from halfmax.verify.checking import claims
 from halfmax.verify.checking.inquiry import Inquiry
 from halfmax.verify.checking.libraries import LIBRARIES

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from halfmax.formats import Array, Format, format_of
+from halfmax.core.formats import Array, Format, format_of
 from halfmax.verify.arrays import as_numpy
 from halfmax.verify.checking.layouts import LAYOUTS, lay_out
 from halfmax.verify.checking.libraries import Library

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from halfmax import reference
-from halfmax.formats import FLOAT32, FLOAT64, LONG_DOUBLE, Array, Format, widen
+from halfmax.core.formats import FLOAT32, FLOAT64, LONG_DOUBLE, Array, Format, widen
 from halfmax.reference.bounds import ALLOWANCES
 from halfmax.verify.checking.ops import Inputs, Op
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfmax.formats import Array, widen
+from halfmax.core.formats import Array, widen
 
 FIXES = {
     "stale-output": "Write every element on every call, without reading what the buffer held.",

@@ -8,13 +8,13 @@ loop therefore only sums powers of z2 down each column, and the chain rule comes
 import math
 from typing import Any, NamedTuple
 
-from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.vectors.arithmetic import fma, splat, where
-from halfmax.cpu.vectors.grids import add_products, sum_of_lanes
-from halfmax.cpu.vectors.lanes import sum_of_vectors
-from halfmax.cpu.vectors.memory import load, stream
-from halfmax.cpu.vectors.records import write_record
-from halfmax.cpu.vectors.types import Flags, Vec
+from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.simd.arithmetic import fma, splat, where
+from halfmax.backends.cpu.simd.grids import add_products, sum_of_lanes
+from halfmax.backends.cpu.simd.lanes import sum_of_vectors
+from halfmax.backends.cpu.simd.memory import load, stream
+from halfmax.backends.cpu.simd.records import write_record
+from halfmax.backends.cpu.simd.types import Flags, Vec
 from halfmax.gaussians.cpu.job import BAD_NUMBER, BAND_ROWS, GAUSSIAN_BYTES, Box, Job
 from halfmax.gaussians.cpu.kernels.profile import Profile, profile_of, rows_reached, walk, z1_of
 from halfmax.gaussians.cpu.kernels.records import (

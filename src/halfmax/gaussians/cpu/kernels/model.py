@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.vectors.arithmetic import fma, splat, where
-from halfmax.cpu.vectors.memory import load, store, stream
-from halfmax.cpu.vectors.types import Flags, Vec
+from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.simd.arithmetic import fma, splat, where
+from halfmax.backends.cpu.simd.memory import load, store, stream
+from halfmax.backends.cpu.simd.types import Flags, Vec
 from halfmax.gaussians.cpu.job import BAND_ROWS, GAUSSIAN_BYTES, RENDER, Job
 from halfmax.gaussians.cpu.kernels.profile import Profile, profile_of, rows_reached, walk, z1_of
 from halfmax.gaussians.cpu.kernels.records import Image, Spec, blend_at, box_at, gaussian_at, note_at, sample_at

@@ -6,12 +6,12 @@ A lane is a column, so z1 is fixed while a loop runs down the rows, and only z2 
 import math
 from typing import Any, NamedTuple
 
-from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.kernels.elementary import frame_of, precise_exp
-from halfmax.cpu.vectors.arithmetic import fma, splat, where
-from halfmax.cpu.vectors.grids import lane_numbers, vector_numbers
-from halfmax.cpu.vectors.lanes import all_true
-from halfmax.cpu.vectors.types import Vec
+from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.kernels.elementary import frame_of, precise_exp
+from halfmax.backends.cpu.simd.arithmetic import fma, splat, where
+from halfmax.backends.cpu.simd.grids import lane_numbers, vector_numbers
+from halfmax.backends.cpu.simd.lanes import all_true
+from halfmax.backends.cpu.simd.types import Vec
 from halfmax.gaussians.cpu.job import BLOCK_ROWS, Gaussian, Job
 from halfmax.gaussians.cpu.kernels.records import Sample, Spec
 from halfmax.gaussians.cpu.kernels.table import pixels_between

@@ -1,11 +1,11 @@
 """Copies a piece of an image in any format and layout to float32."""
 
-from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.vectors.arithmetic import splat, where
-from halfmax.cpu.vectors.lanes import first_lanes, spread_lane
-from halfmax.cpu.vectors.memory import load, store, stream
-from halfmax.cpu.vectors.records import read_float
-from halfmax.cpu.vectors.types import Vec
+from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.simd.arithmetic import splat, where
+from halfmax.backends.cpu.simd.lanes import first_lanes, spread_lane
+from halfmax.backends.cpu.simd.memory import load, store, stream
+from halfmax.backends.cpu.simd.records import read_float
+from halfmax.backends.cpu.simd.types import Vec
 from halfmax.gaussians.cpu.kernels.records import Spec, source_at
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
-from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.vectors.records import record_reader
-from halfmax.cpu.vectors.system import write_word
+from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.simd.records import record_reader
+from halfmax.backends.cpu.simd.system import write_word
 from halfmax.gaussians.cpu.job import Blend, Box, Gaussian, Job, Note, Share, Source
 
 Spec: TypeAlias = Any

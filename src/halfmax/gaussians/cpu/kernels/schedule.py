@@ -2,9 +2,9 @@
 
 import math
 
-from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.job import HEADER_BYTES
-from halfmax.cpu.vectors.records import read_float, write_record
+from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.job import HEADER_BYTES
+from halfmax.backends.cpu.simd.records import read_float, write_record
 from halfmax.gaussians.cpu.job import BAD_NUMBER, CHI2, GRADIENTS, PREPARE, SHARE_BYTES, TILES, WORKSPACE_AT, Job
 from halfmax.gaussians.cpu.kernels.gradient import differentiate
 from halfmax.gaussians.cpu.kernels.records import Image, Spec, job_at, note_at, note_fault, share_at

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from halfmax import coefficients
-from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.job import Storage
-from halfmax.cpu.vectors.arithmetic import fma
-from halfmax.cpu.vectors.grids import rounded_to_half
-from halfmax.cpu.vectors.types import Lanes, Vec
+from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.job import Storage
+from halfmax.backends.cpu.simd.arithmetic import fma
+from halfmax.backends.cpu.simd.grids import rounded_to_half
+from halfmax.backends.cpu.simd.types import Lanes, Vec
+from halfmax.core import coefficients
 from halfmax.gaussians.cpu.job import BLOCK_ROWS, Mixtures, Reader
 
 SINGLE = Storage("float32", 4)

@@ -2,11 +2,11 @@
 
 import math
 
-from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.vectors.records import read_float, write_record
+from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.simd.records import read_float, write_record
 from halfmax.gaussians.cpu.job import BAD_GAUSSIAN, BLOCK_ROWS, ENTRY_BYTES, GAUSSIAN_BYTES, Blend, Box, Gaussian, Job
 from halfmax.gaussians.cpu.kernels.records import Image, note_fault
-from halfmax.gaussians.rules import FADED, LEVELS, MOST_ASYMMETRY, MOST_FLUX, MOST_SIGMA, RESOLVED
+from halfmax.gaussians.rules import FADED, LEVELS, MAX_ASYMMETRY, MAX_FLUX, MAX_SIGMA, RESOLVED
 
 FINEST = LEVELS[-1]
 
@@ -24,9 +24,9 @@ def prepare(job: Job, image: Image, index: int) -> None:
     major, determinant = (xx + yy) / 2 + math.sqrt(stretch * stretch + xy * xy), xx * yy - xy * xy
     minor = determinant / major
 
-    is_sized = (xx > 0) & (minor >= job.least_variance) & (major <= MOST_SIGMA * MOST_SIGMA) & (determinant > 0)
-    is_symmetric = asymmetry * asymmetry <= MOST_ASYMMETRY * MOST_ASYMMETRY * xx * yy
-    if not (is_sized & is_symmetric & (abs(flux) <= MOST_FLUX) & (abs(x) < math.inf) & (abs(y) < math.inf)):
+    is_sized = (xx > 0) & (minor >= job.least_variance) & (major <= MAX_SIGMA * MAX_SIGMA) & (determinant > 0)
+    is_symmetric = asymmetry * asymmetry <= MAX_ASYMMETRY * MAX_ASYMMETRY * xx * yy
+    if not (is_sized & is_symmetric & (abs(flux) <= MAX_FLUX) & (abs(x) < math.inf) & (abs(y) < math.inf)):
         note_fault(job, BAD_GAUSSIAN)
         write_record(image.workspace, index, Box(0, 0, 0, 0))
         return

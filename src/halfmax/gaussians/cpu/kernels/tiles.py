@@ -3,17 +3,17 @@
 A piece's *weights* end up as the derivative by the model at each pixel. In chi-square they are first its ierr.
 """
 
-from halfmax.cpu.compiler.functions import kernel
-from halfmax.cpu.vectors.arithmetic import fma, maximum, minimum, splat, where
-from halfmax.cpu.vectors.grids import sum_of_lanes
-from halfmax.cpu.vectors.lanes import all_true
-from halfmax.cpu.vectors.memory import load, store, stream
-from halfmax.cpu.vectors.records import write_record
-from halfmax.cpu.vectors.system import call_address
+from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.simd.arithmetic import fma, maximum, minimum, splat, where
+from halfmax.backends.cpu.simd.grids import sum_of_lanes
+from halfmax.backends.cpu.simd.lanes import all_true
+from halfmax.backends.cpu.simd.memory import load, store, stream
+from halfmax.backends.cpu.simd.records import write_record
+from halfmax.backends.cpu.simd.system import call_address
 from halfmax.gaussians.cpu.job import BAD_NUMBER, BAND_ROWS, BLOCK_ROWS, MODEL_AT, PULL_BACK, RENDER, Job, Note
 from halfmax.gaussians.cpu.kernels.model import Tile, paint
 from halfmax.gaussians.cpu.kernels.records import Image, Spec, note_at, note_fault, source_at
-from halfmax.gaussians.rules import MOST_IERR
+from halfmax.gaussians.rules import MAX_IERR
 
 
 @kernel
@@ -80,7 +80,7 @@ def _compare(spec: Spec, job: Job, image: Image, band: int, strip: int, model_at
         chi2, d_background = fma(residual, residual, chi2), d_background + d_model
         least, most = minimum(ierr, least), maximum(ierr, most)
     write_record(notes, piece, Note(top, bottom, sum_of_lanes(chi2), sum_of_lanes(d_background)))
-    if not all_true((least == 0.0) & (most < MOST_IERR)):
+    if not all_true((least == 0.0) & (most < MAX_IERR)):
         note_fault(job, BAD_NUMBER)
 
 

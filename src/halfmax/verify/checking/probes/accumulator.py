@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from halfmax.formats import Array
+from halfmax.core.formats import Array
 from halfmax.verify.checking.inquiry import NEGLIGIBLE, ROWS, Inquiry, spikes
 from halfmax.verify.checking.trial import Trial, near, working_format
 from halfmax.verify.checking.verdict import Accumulator
 
-MOST_LANES = 1024
+MAX_LANES = 1024
 FEWEST_BITS = 4
 """A sum that loses a larger term than this has not rounded it: it never added it."""
 MARGIN = 4
@@ -23,7 +23,7 @@ MARGIN = 4
 
 def lost_terms(inquiry: Inquiry) -> None:
     enough = working_format(inquiry.subject.dtype).precision - MARGIN
-    for width in inquiry.nearest_widths(2, 64, 2 * MOST_LANES, 16411):
+    for width in inquiry.nearest_widths(2, 64, 2 * MAX_LANES, 16411):
         ladder = _ladder(inquiry, width, 1, enough + MARGIN + 2)
         visible = [bits for bits, shown in enumerate(_visible(ladder)) if shown]
         if not visible:
@@ -118,9 +118,9 @@ def _lost(trial: Trial) -> Array:
 
 def _position_that_is_lost(inquiry: Inquiry, width: int, bits: int) -> int | None:
     positions = {width - 1, *(2**power for power in range(int(width - 1).bit_length()))}
-    if width <= 2 * MOST_LANES + 1:
+    if width <= 2 * MAX_LANES + 1:
         # Every lane count up to a limit has a multiple in the upper half of the range up to that limit.
-        limit = min(width - 1, MOST_LANES)
+        limit = min(width - 1, MAX_LANES)
         positions |= set(range(limit // 2 + 1, limit + 1))
     ordered = sorted(positions)
     lost = _lost(_pairs(inquiry, width, [{each: _small_logit(bits)} for each in ordered]))[1:]

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from halfmax.formats import FLOAT16, Array
+from halfmax.core.formats import FLOAT16, Array
 from halfmax.verify.checking.inquiry import ROWS, Inquiry, level_rows, spikes
 from halfmax.verify.checking.trial import GROSS, Trial
 
-MOST_SAMPLES = 768
+MAX_SAMPLES = 768
 
 
 def inexact_exp(inquiry: Inquiry) -> None:
@@ -17,7 +17,7 @@ def inexact_exp(inquiry: Inquiry) -> None:
         factor = _common_factor(inquiry, width)
         if factor is None:
             return
-        count = max(48, min(MOST_SAMPLES, 2**19 // width))
+        count = max(48, min(MAX_SAMPLES, 2**19 // width))
         arguments = -12 * inquiry.rng.random(count) ** 2
         trial = inquiry.on_terms(np.exp(spikes(width, [{0: 0.0, 1: each} for each in arguments])))
         least, greatest = _range(inquiry, trial, column)

@@ -6,7 +6,7 @@ negative rows make lanes of 0 loom large, and a high row after a low one does th
 
 import numpy as np
 
-from halfmax.formats import Array
+from halfmax.core.formats import Array
 from halfmax.verify.checking.inquiry import Inquiry, level_rows, list_widths
 from halfmax.verify.checking.trial import Trial, near
 

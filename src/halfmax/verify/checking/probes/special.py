@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from halfmax.formats import FLOAT16, Array
+from halfmax.core.formats import FLOAT16, Array
 from halfmax.verify.checking.inquiry import NEGLIGIBLE, ROWS, Inquiry, spikes
 from halfmax.verify.checking.subject import Refused
 from halfmax.verify.checking.trial import Trial, first, working_format

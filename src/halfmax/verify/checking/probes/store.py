@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from halfmax.formats import KERNEL_FORMATS, widen
+from halfmax.core.formats import KERNEL_FORMATS, widen
 from halfmax.verify.checking.inquiry import ROWS, Inquiry
 from halfmax.verify.checking.trial import Trial, first
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from halfmax.formats import Array
+from halfmax.core.formats import Array
 from halfmax.verify.checking.inquiry import ROWS, Inquiry, list_widths, spikes
 from halfmax.verify.checking.subject import Refused
 from halfmax.verify.checking.trial import Trial

@@ -1,0 +1,97 @@
+"""Reduces any shapes and strides to the few axes that a kernel walks, and chooses its tiling."""
+
+import math
+from typing import NamedTuple
+
+from halfmax.backends.cpu.job import FIRST, MAX_LANEWISE_PARTS, MAX_PARTS, MAX_SLOTS, OUT, Tiling
+from halfmax.core.layouts import Axis, ceil_div, innermost_first, is_packed, merged
+
+# These set the order of a sum, and so its bits.
+VECTORS_IN_A_BLOCK = 256
+"""Bounds the serial additions in one lane, and with them the error of a sum."""
+LONGEST_WHOLE_COLUMN = 1024
+"""Where each lane is a row, one this long is still a single block, so that its terms can be kept."""
+
+LARGEST_FOLDED_BLOCK = 15 * LONGEST_WHOLE_COLUMN
+"""In elements. A vector of rows this long just fits the stage."""
+
+NO_AXIS = Axis(1, (0,) * MAX_SLOTS)
+
+
+class Geometry(NamedTuple):
+    """Strides are in bytes, by slot."""
+
+    tiling: Tiling
+    block: int
+    """The positions in one tile, at most."""
+    along: list[Axis]
+    """The reduced axes, innermost first."""
+    across: Axis
+    """The axis along which a tile's rows follow each other."""
+    outer: list[Axis]
+    fold: Axis = NO_AXIS
+    """An inner axis too short to fill the vectors. It is transposed along with the reduced one, so that each step
+    `across` is this many rows, whose elements alternate."""
+    is_split: bool = False
+    """Whether long rows are taken one by one, with their blocks side by side in place of rows `across`."""
+
+    @property
+    def length(self) -> int:
+        return math.prod(axis.size for axis in self.along)
+
+    @property
+    def part_length(self) -> int:
+        most_parts = MAX_PARTS if self.tiling == "rows" else MAX_LANEWISE_PARTS
+        return self.block * ceil_div(self.length, self.block * most_parts)
+
+    @property
+    def has_transposed_input(self) -> bool:
+        """Whether an input's rows lie closer together than the elements of one, as in a transposed gradient."""
+        steps = zip(self.across.strides[:OUT], self.along[0].strides, strict=False)
+        return any(0 < abs(across) < abs(along) for across, along in steps)
+
+    def is_packed(self, slot: int, itemsize: int) -> bool:
+        """Whether vectors can be loaded from this operand where it lies."""
+        if self.tiling == "columns":
+            step = self.along[0].strides[slot]
+            return is_packed([self.across], slot, itemsize) and is_packed(self.along, slot, step)
+        return is_packed([self.fold, *self.along], slot, itemsize)
+
+
+def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, shortest: int) -> Geometry:
+    """`itemsize` is the first input's, `width` is a vector's, and axes under `shortest` are worth transposing.
+
+    The order of a sum may depend only on the row's length and on whether its innermost axis is contiguous.
+    "rows" adds in one order and the other tilings in another, so only the choice among those is free.
+    """
+    order = innermost_first([axis.strides[FIRST] for axis in axes])
+    along = merged([axes[each] for each in order if each in reduced], MAX_SLOTS)
+    others = merged([axes[each] for each in order if each not in reduced], MAX_SLOTS)
+    length, step = math.prod(axis.size for axis in along), along[0].strides[FIRST]
+    if step == itemsize and length >= shortest:
+        rows = Geometry("rows", VECTORS_IN_A_BLOCK * width, along, *_across_and_outer(others, width))
+        if length > rows.block and not rows.has_transposed_input:
+            return rows._replace(across=NO_AXIS, outer=others, is_split=True)
+        return rows
+
+    block = length if length <= LONGEST_WHOLE_COLUMN else VECTORS_IN_A_BLOCK
+    fold, inner = NO_AXIS, others[0]
+    if inner.size > 1 and not 0 < abs(step) < abs(inner.strides[FIRST]):
+        wastes_lanes = inner.size < 2 * width and inner.size % width != 0
+        lacks_bundles = inner.size < shortest and any(each.size >= 4 * width for each in others[1:])
+        if not (wastes_lanes or lacks_bundles) or inner.size * block > LARGEST_FOLDED_BLOCK:
+            return Geometry("columns", block, along, inner, others[1:])
+        fold, others = inner, others[1:] or [Axis(1, inner.strides)]
+    across, outer = _across_and_outer(others, width)
+    fills_bundles_alone = fold.size == 1 and length >= 4 * width * block
+    if length > block and (fills_bundles_alone or 2 * across.size <= width):
+        return Geometry("transposed", block, along, NO_AXIS, others, fold, is_split=True)
+    if fold.size > across.size:
+        return Geometry("columns", block, along, fold, others)
+    return Geometry("transposed", block, along, across, outer, fold)
+
+
+def _across_and_outer(others: list[Axis], width: int) -> tuple[Axis, list[Axis]]:
+    """Tiles span the innermost axis that can fill a vector, or else the longest."""
+    outer = list(others)
+    return outer.pop(max(range(len(outer)), key=lambda each: min(outer[each].size, width))), outer

@@ -1,0 +1,80 @@
+"""Links a kernel's IR, optimises it and emits it for one target."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core import types
+from numba.core.compiler_lock import global_compiler_lock
+
+from halfmax.backends.cpu.jit.calls import call_kernel
+from halfmax.backends.cpu.jit.functions import CONTEXT, Kernel, parameter_count
+from halfmax.backends.cpu.jit.pipeline import Unoptimised
+from halfmax.backends.cpu.jit.statics import Static
+from halfmax.backends.cpu.targets import Target, target_machine
+
+WORD = ir.IntType(64)
+
+
+def object_code(entries: Iterable[Kernel], spec: Any, target: Target) -> bytes:
+    """An object file with one C function for each entry.
+
+    An entry takes `spec` as a Static, and then 64-bit integers; its C function takes only the integers.
+    """
+    machine = target_machine(target)
+    return machine.emit_object(_optimised(entries, spec, machine))
+
+
+def assembly(entries: Iterable[Kernel], spec: Any, target: Target) -> str:
+    """The same code as text."""
+    machine = target_machine(target)
+    return machine.emit_assembly(_optimised(entries, spec, machine))
+
+
+def _optimised(entries: Iterable[Kernel], spec: Any, machine: Any) -> Any:
+    exports = ir.Module()
+    with global_compiler_lock:
+        CONTEXT.refresh()
+        libraries = {entry.definition.__name__: _export(exports, entry, spec) for entry in entries}
+        module = _linked(exports, list(libraries.values()), machine)
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and symbol.name not in libraries:
+            symbol.linkage = "internal"
+    # The kernels vectorise and unroll for themselves.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def _export(module: Any, entry: Kernel, spec: Any) -> Any:
+    count = parameter_count(entry) - 1
+    compiled = entry.compiled((Static(spec), *[types.int64] * count))
+    function = ir.Function(module, ir.FunctionType(WORD, [WORD] * count), entry.definition.__name__)
+    # LLVM spills vectors unaligned. One that straddles two pages makes a whole kernel up to 1.8 times slower.
+    function.attributes.alignstack = 64
+    function.attributes.add("nounwind")  # Without one plain attribute, llvmlite prints none.
+    builder = ir.IRBuilder(function.append_basic_block())
+    arguments = [CONTEXT.get_dummy_value(), *function.args]
+    result = call_kernel(CONTEXT, builder, compiled.fndesc, arguments)
+    builder.ret(result if result.type == WORD else WORD(0))
+    return compiled.library
+
+
+def _linked(exports: Any, libraries: list[Any], machine: Any) -> Any:
+    module = llvm.parse_assembly("")
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    parts = [llvm.parse_assembly(str(exports))]
+    for library in libraries:  # Grows as it goes, by the callees not yet seen.
+        if isinstance(library, Unoptimised):
+            parts += map(llvm.parse_assembly, library.sources)
+            libraries += [each for each in dict.fromkeys(library.callees()) if each not in libraries]
+        else:  # One of Numba's own helpers, such as `min`.
+            parts.append(llvm.parse_bitcode(library._get_module_for_linking().as_bitcode()))
+    for part in parts:
+        part.triple, part.data_layout = module.triple, module.data_layout
+        module.link_in(part)
+    module.verify()
+    return module

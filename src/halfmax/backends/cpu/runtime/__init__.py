@@ -1,0 +1,1 @@
+"""The thread pool, and the entry points that Python and XLA call."""

@@ -1,0 +1,91 @@
+"""Intrinsics that tell lanes apart or move values between them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from halfmax.backends.cpu.jit.functions import CONTEXT, Value, intrinsic
+from halfmax.backends.cpu.simd.arithmetic import maximum, minimum
+from halfmax.backends.cpu.simd.types import I32, Builder, FlagsType, Lanes, VecType, bundled, repeated, unbundled
+
+
+@intrinsic
+def first_lanes(builder: Builder, lanes: Value, count: Value) -> Value:
+    """True in the first `count` lanes."""
+    return Value(FlagsType(lanes.type.held), lanes_below(builder, lanes.type.held, count.ir))
+
+
+@intrinsic
+def all_true(builder: Builder, flags: Value) -> Value:
+    packed = ir.IntType(flags.type.lanes.width)
+    return Value(types.boolean, builder.icmp_unsigned("==", builder.bitcast(flags.ir, packed), packed(-1)))
+
+
+@intrinsic
+def spread_lane(builder: Builder, vectors: Value, lane: Value) -> Value:
+    """One lane of a vector in all its lanes; or of each vector in a tuple."""
+    if not isinstance(vectors.type, types.BaseTuple):
+        chosen = builder.extract_element(vectors.ir, lane.ir)
+        return Value(vectors.type, repeated(builder, chosen, vectors.type.lanes.width))
+    result = vectors.ir
+    for index, member_type in enumerate(vectors.type):
+        member = Value(member_type, builder.extract_value(vectors.ir, index))
+        result = builder.insert_value(result, spread_lane.definition(builder, member, lane).ir, index)
+    return Value(vectors.type, result)
+
+
+@intrinsic
+def vectors_of(builder: Builder, bundle: Value) -> Value:
+    """A bundle's vectors as a tuple. A single vector is a tuple of one."""
+    vectors = unbundled(builder, bundle.ir, bundle.type.lanes.vectors)
+    vec = VecType(bundle.type.lanes._replace(vectors=1))
+    return Value(types.UniTuple(vec, len(vectors)), cgutils.pack_array(builder, vectors))
+
+
+@intrinsic
+def bundle_of(builder: Builder, *vectors: Value) -> Value:
+    lanes = vectors[0].type.lanes._replace(vectors=len(vectors))
+    return Value(VecType(lanes), bundled(builder, [each.ir for each in vectors]))
+
+
+@intrinsic
+def demoted(builder: Builder, terms: Value, top: Value) -> Value:
+    """Lane by lane, the terms with the largest of them exchanged for `top` if that is smaller; and the new top.
+
+    A NaN stays among the terms.
+    """
+    others = []
+    for each in unbundled(builder, terms.ir, terms.type.lanes.vectors // top.type.lanes.vectors):
+        others.append(minimum.definition(builder, top, Value(top.type, each)).ir)
+        top = maximum.definition(builder, Value(top.type, each), top)
+    pair = types.Tuple((terms.type, top.type))
+    return Value(pair, CONTEXT.make_tuple(builder, pair, (bundled(builder, others), top.ir)))
+
+
+@intrinsic
+def max_of_vectors(builder: Builder, bundle: Value) -> Value:
+    return _as_tree(builder, bundle, maximum.definition)
+
+
+@intrinsic
+def sum_of_vectors(builder: Builder, bundle: Value) -> Value:
+    return _as_tree(builder, bundle, lambda _, a, b: Value(a.type, builder.fadd(a.ir, b.ir)))
+
+
+def lanes_below(builder: Builder, lanes: Lanes, count: Any) -> Any:
+    numbers = lanes.of(I32)(list(range(lanes.width)))
+    return builder.icmp_signed("<", numbers, repeated(builder, builder.trunc(count, I32), lanes.width))
+
+
+def _as_tree(builder: Builder, bundle: Value, combine: Callable[..., Value]) -> Value:
+    vec = VecType(bundle.type.lanes._replace(vectors=1))
+    vectors = [Value(vec, each) for each in unbundled(builder, bundle.ir, bundle.type.lanes.vectors)]
+    while len(vectors) > 1:
+        vectors = [combine(builder, *vectors[pair : pair + 2]) for pair in range(0, len(vectors), 2)]
+    return vectors[0]
+
+
+def halvings(width: int) -> list[int]:
+    return [width >> level for level in range(1, width.bit_length())]

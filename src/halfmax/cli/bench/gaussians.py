@@ -1,0 +1,117 @@
+"""Times `gaussians.chi2`: on the CPU against JAX's gradient of the dense formula, on a card against itself."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from halfmax import gaussians
+from halfmax.cli.bench.timing import median_times
+from halfmax.core.formats import Array
+
+TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
+"""On a derivative's error, relative to the largest of its kind."""
+JUDGED_IMAGES = 100
+LEAST_IMAGES_ON_A_CARD = 64
+"""One patch would measure only the launches."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    name: str
+    images: int
+    side: int
+    sources: int
+    gaussians_per_source: int
+    sigmas: tuple[float, float]
+
+    @property
+    def pairs(self) -> int:
+        """Of a pixel and a Gaussian, whether within the cutoff or not."""
+        return self.images * self.side**2 * self.sources * self.gaussians_per_source
+
+    def make(self, seed: int) -> tuple[Array, ...]:
+        """The arguments of `chi2`, in float32. Each axis of each Gaussian has a sigma drawn evenly from the range."""
+        rng, shape = np.random.default_rng(seed), (self.images, self.sources * self.gaussians_per_source)
+        centres = rng.uniform(0.2, 0.8, (self.images, self.sources, 2)) * (self.side - 1)
+        mean = centres.repeat(self.gaussians_per_source, axis=1) + rng.normal(0, 0.2, (*shape, 2))
+        angle = rng.uniform(0, np.pi, shape)
+        axes = np.stack([np.cos(angle), -np.sin(angle), np.sin(angle), np.cos(angle)], -1).reshape(*shape, 2, 2)
+        cov = (axes * rng.uniform(*self.sigmas, (*shape, 1, 2)) ** 2) @ axes.mT
+        flux = rng.uniform(10, 100, shape)
+        model = gaussians.render(flux, mean, cov, (self.side, self.side))
+        ierr = rng.uniform(0.8, 1.2, model.shape)
+        data = model + rng.normal(size=model.shape) / ierr
+        return tuple(each.astype(np.float32) for each in (flux, mean, cov, data, ierr))
+
+
+SCENES = (
+    *(Scene(f"patch {side}x{side}", 1, side, 15, 36, (1, 20)) for side in (64, 128, 256)),
+    Scene("stamp 9x9", 100_000, 9, 1, 1, (1, 2)),
+)
+QUICK_SCENES = (SCENES[0], replace(SCENES[-1], images=10_000))
+
+
+@dataclass(frozen=True)
+class Race:
+    scene: str
+    images: int
+    pairs: int
+    seconds: dict[str, float]
+    errors: dict[str, float]
+    """The largest in any derivative, relative to the largest of its kind."""
+
+    @property
+    def is_accurate(self) -> bool:
+        return all(self.errors[name] <= tolerance for name, tolerance in TOLERANCES.items())
+
+
+def measure(scene: Scene, seed: int, card: Any = None, with_jax: bool = True) -> Race:
+    if card is not None:
+        scene = replace(scene, images=max(scene.images, LEAST_IMAGES_ON_A_CARD))
+    arrays = given = scene.make(seed)
+    if card is not None:
+        import torch
+
+        given = tuple(torch.from_numpy(each).to(card) for each in arrays)
+    calls = {name: partial(_ours, given, name) for name in TOLERANCES}
+    contenders: dict[str, Callable[[], Any]] = {**calls, **({"jax": _jax(arrays)} if with_jax else {})}
+
+    judged = min(scene.images, JUDGED_IMAGES if scene.sources == 1 else 1)
+    expected = gaussians.reference.chi2(*(each[:judged] for each in arrays))[1:4]
+    errors = {name: _error([each[:judged] for each in call()], expected) for name, call in contenders.items()}
+    return Race(scene.name, scene.images, scene.pairs, median_times(contenders, rivals=()), errors)
+
+
+def _ours(arrays: tuple[Any, ...], compute: str) -> Any:
+    """On a card too, this returns only once the work is done."""
+    return gaussians.chi2(*arrays, compute=compute)[1:4]
+
+
+def _error(found: list[Any], expected: tuple[Array, ...]) -> float:
+    pairs = zip(found, expected, strict=True)
+    return float(np.max([abs(np.array(each.tolist()) - exact).max() / abs(exact).max() for each, exact in pairs]))
+
+
+def _jax(arrays: tuple[Array, ...]) -> Callable[[], Any]:
+    import jax
+    import jax.numpy as jnp
+
+    def chi2(flux: Any, mean: Any, cov: Any, data: Any, ierr: Any) -> Any:
+        flux, mean, cov = flux[..., None, None], mean[:, :, None, None], cov[:, :, None, None]
+        xx, xy, yy = cov[..., 0, 0], (cov[..., 0, 1] + cov[..., 1, 0]) / 2, cov[..., 1, 1]
+        determinant = xx * yy - xy * xy
+        f_xx, f_xy, f_yy = yy / determinant, -xy / determinant, xx / determinant
+        y, x = (jnp.arange(side, dtype=data.dtype) for side in data.shape[1:])
+        dx, dy = x - mean[..., 0], y[:, None] - mean[..., 1]
+        vx, vy = f_xx * dx + f_xy * dy, f_xy * dx + f_yy * dy
+        distance, pixel_mean = dx * vx + dy * vy, 1 + (vx * vx + vy * vy - f_xx - f_yy) / 24
+        terms = flux / (2 * math.pi * jnp.sqrt(determinant)) * jnp.exp(-distance / 2) * pixel_mean
+        return ((ierr * (data - jnp.where(distance <= 36, terms, 0).sum(1))) ** 2).sum()
+
+    compiled = jax.jit(jax.value_and_grad(chi2, argnums=(0, 1, 2)))
+    placed = jax.device_put(arrays, jax.devices("cpu")[0])
+    return lambda: jax.block_until_ready(compiled(*placed))[1]

@@ -1,0 +1,1 @@
+"""What every layer shares: formats, layouts, argument checks and the record that declares an op."""

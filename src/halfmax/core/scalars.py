@@ -1,0 +1,51 @@
+"""The numbers that a call gives its kernel, and the constants of every back end's exponential."""
+
+import math
+from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple
+
+from halfmax.core.formats import FLOAT32, FLOAT64
+
+LOG2_E = Fraction("1.44269504088896340735992468100189213742664595")
+LN2_HIGH = 45426 / 65536  # Few enough bits that its product with an exponent is exact.
+LN2_LOW = 1.4286068203094172321e-6
+
+ORDINARY = 2.0**60
+"""Scalars within this factor of 1 are safe in float32, and beside flushed subnormals."""
+
+NEAR_ZERO = 10.0
+"""In steps. Farther out, whatever is near enough to the peak to matter is within a factor 2 of the offset."""
+
+
+class Scalars(NamedTuple):
+    temperature: float = 1.0
+    alpha: float = 1.0
+    beta: float = 0.0
+    softcap: float = 0.0
+    keep: float = 1.0
+    spread: float = 0.0
+    ignore_index: int = 0
+
+    @property
+    def are_ordinary(self) -> bool:
+        return all(each == 0 or 1 / ORDINARY <= abs(each) <= ORDINARY for each in self[:3])
+
+
+@lru_cache(maxsize=256)
+def temperature_fields(temperature: float, itemsize: int, is_precise: bool) -> dict[str, float]:
+    compute = FLOAT32 if itemsize == 4 else FLOAT64
+    exact_rate = LOG2_E / Fraction(temperature)
+    rate = float(compute.dtype.type(float(exact_rate)))
+    # Between a quarter and a half of the distance over which an exponential falls to 0.
+    step = 2.0 ** math.ceil(math.log2((2 - compute.min_exponent) / 4 / rate))
+    headroom = 0.5 if temperature > 1 else 1.0
+    return {
+        "rate": rate,
+        "rate_error": float(exact_rate - Fraction(rate)) if is_precise else 0.0,
+        "per_rate": 1 / rate,
+        "step": step,
+        "per_step": 1 / step,
+        "headroom": headroom,
+        "per_temperature": 1 / (temperature * headroom),
+    }
