@@ -22,9 +22,9 @@ from support import (
 
 import halfmax as hm
 from halfmax.backends.cpu.jit.machine_code import assembly
-from halfmax.backends.cpu.job import Storage
-from halfmax.backends.cpu.loops.config import program
+from halfmax.backends.cpu.jit.recipe import Recipe
 from halfmax.backends.cpu.plan import Operand, choose_variant
+from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import TARGETS
 from halfmax.core.formats import widen
 from halfmax.core.scalars import Scalars
@@ -163,7 +163,7 @@ def _assembly(target, op, dtype, loop):
     operand = Operand(Storage(dtype, x.itemsize), x.strides)
     operands = [operand, operand if op.endswith("backward") else None, None, operand]
     variant, _ = choose_variant(TARGETS[target], op, shape, (axis,), operands, Scalars())
-    return assembly(*program(variant))
+    return assembly(Recipe("halfmax.backends.cpu.loops.config.build", variant.target, variant))
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_every_target_compiles_with_no_call_to_a_runtime_helper(name, conversion
         code = _assembly(name, op, dtype, loop)
         assert not any(helper in code for helper in ("__extend", "__trunc", "__gnu_", "fmaf", "numba_"))
         assert dtype != "float16" or conversion in code
-    assert "sched_yield" in assembly(*program(TARGETS[name]))
+    assert "sched_yield" in assembly(Recipe("halfmax.backends.cpu.runtime.native.build", TARGETS[name]))
 
 
 def test_an_unknown_target_is_refused():

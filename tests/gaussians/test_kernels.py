@@ -14,6 +14,7 @@ from support import assert_same_bits
 
 from halfmax import gaussians
 from halfmax.backends.cpu.jit.machine_code import assembly
+from halfmax.backends.cpu.jit.recipe import Recipe
 from halfmax.backends.cpu.targets import TARGETS
 from halfmax.gaussians import reference
 from halfmax.gaussians.cpu import job, launch
@@ -184,6 +185,6 @@ def test_time_goes_only_to_pixels_in_a_box_and_not_masked(threads):
 
 @pytest.mark.parametrize(("name", "compute"), [("avx512", "float32"), ("neon", "float16")])
 def test_other_targets_compile_with_no_call_to_a_runtime_helper(name, compute):
-    code = assembly(*job.Mixtures(TARGETS[name], compute).program())
+    code = assembly(Recipe("halfmax.gaussians.cpu.kernels.schedule.build", TARGETS[name], compute))
     assert not any(helper in code for helper in ("__extend", "__trunc", "__gnu_", "fmaf", "numba_"))
     assert {"avx512": "zmm", "neon": "fcvtn"}[name] in code

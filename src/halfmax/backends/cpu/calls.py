@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from halfmax.backends.cpu.job import Storage
 from halfmax.backends.cpu.plan import Operand, Plan, make_plan
+from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.core import arguments
 from halfmax.core.arguments import Shape
 from halfmax.core.formats import KERNEL_FORMATS, common_name, require_format

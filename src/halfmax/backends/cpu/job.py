@@ -3,24 +3,9 @@
 import struct
 from typing import Literal, NamedTuple
 
+from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import Target
 from halfmax.core.old_scores import SCORES, STATISTICS
-
-
-class Storage(NamedTuple):
-    """How an operand's elements are stored."""
-
-    name: str
-    itemsize: int
-    swapped: bool = False
-    keeps_subnormals: bool = False
-    """Rules out the bfloat16 instruction, which flushes them."""
-    is_paired: bool = False
-    """Whether a bundle takes two vectors' worth at a time as its even elements and then its odd ones. That suits
-    bfloat16, which is the upper half of a float32; the call's other operands must follow."""
-    has_short_nans: bool = False
-    """Every NaN to be stored came from bfloat16 or from arithmetic, so that rounding cannot turn it into a number."""
-
 
 Tiling = Literal["rows", "columns", "transposed"]
 
@@ -28,8 +13,6 @@ FIRST, SECOND, MASK, OUT, INDEX = range(5)
 """The operands' slots: x or y; dy or a soft target; where or the class weights; the result; the target classes."""
 PER_ROW_SLOTS = {name: slot for slot, name in enumerate(SCORES + STATISTICS, INDEX + 1)}
 MAX_SLOTS = 16
-KERNEL = -1
-"""In the list of a call's addresses, the kernel's comes before the operands'."""
 
 
 class Variant(NamedTuple):
@@ -77,21 +60,9 @@ class Header(NamedTuple):
     rows in full, and a *part* is the tiles of a unit that one thread sums before any merging.
     """
 
-    kernel: int
-    """The address of the compiled variant."""
-    new_bytes: int
-    """The size of a result that is worth putting on huge pages, or 0."""
-    useful_threads: int
-    flushes: int
-    """Whether subnormal results may become zero."""
     has_scattered_lines: int
     """Whether a tile's lines lie apart and beyond the caches, where the hardware cannot see them coming."""
-    units: int
-    units_per_task: int
-    most_units_per_task: int
-    """Tasks grow towards this size while every thread still gets several."""
     parts: int
-    parts_per_task: int
     part_length: int
     block: int
     blocks_at_once: int
@@ -124,8 +95,6 @@ class Header(NamedTuple):
     keep: float = 1.0
     spread: float = 0.0
     ignore_index: int = 0
-    idle_stages: int = 0
-    """Those in which the op has nothing to do."""
 
 
 HEADER = struct.Struct("".join("d" if kind is float else "q" for kind in Header.__annotations__.values()))
@@ -134,10 +103,6 @@ HEADER_BYTES = HEADER.size
 AXIS_BYTES = 8 * (1 + MAX_SLOTS)
 """An axis is its size and each slot's stride in bytes. First come the axis across rows and its fold; then the
 reduced axes, innermost first; then the outer axes."""
-
-SUMMARIZE, CONCLUDE, FINISH = 1, 2, 4
-"""The stages of a job, as bits."""
-ALL_STAGES = SUMMARIZE | CONCLUDE | FINISH
 
 MAX_PARTS = 128
 MAX_LANEWISE_PARTS = 32
@@ -163,11 +128,3 @@ KEPT_AT = SUMMARIES_AT + SUMMARIES_BYTES
 GATHERED_AT = KEPT_AT + KEPT_BYTES
 GATHERED_BYTES = 9 << 17
 """For each input."""
-SCRATCH_BYTES = GATHERED_AT + OUT * GATHERED_BYTES
-
-# The thread pool's memory, as offsets in bytes. Words that different threads write are a cache line apart.
-POOL_TAKEN, POOL_THREADS, POOL_JOIN, POOL_ROUND, POOL_JOINED, POOL_SEATS = 0, 8, 16, 64, 72, 128
-SEAT_STATE, SEAT_LOCK, SEAT_SCRATCH, SEAT_CLAIMS, SEAT_BYTES = 0, 8, 16, 128, 256
-
-# The directory in which XLA's handler finds kernels. An entry is two words: a name and an address.
-DIRECTORY_POOL, DIRECTORY_MESSAGE, DIRECTORY_COUNT, DIRECTORY_ENTRIES = 0, 8, 16, 24

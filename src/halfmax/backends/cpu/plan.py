@@ -2,34 +2,25 @@
 
 import math
 import struct
-import sys
 from typing import Any, NamedTuple
 
 from halfmax.backends.cpu import job
 from halfmax.backends.cpu.geometry import Geometry, geometry_of
-from halfmax.backends.cpu.jit.loader import function_address
-from halfmax.backends.cpu.job import FIRST, INDEX, OUT, SECOND, Header, Storage, Variant
+from halfmax.backends.cpu.jit.recipe import Recipe
+from halfmax.backends.cpu.job import FIRST, INDEX, OUT, SECOND, Header, Variant
+from halfmax.backends.cpu.runtime.interface import FINISH, SUMMARIZE, Plan, Workload, build_plan
+from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import Target, current_target
 from halfmax.backends.cpu.tuning import sizes_for
 from halfmax.core.layouts import Axis, ceil_div
 from halfmax.core.old_ops import FINISHED_FROM_TERMS, PER_ROW_SECOND, REDUCTIONS
 from halfmax.core.scalars import LOG2_E, Scalars, temperature_fields
 
-LARGE_BYTES = 1 << 22
-
 
 class Operand(NamedTuple):
     storage: Storage
     strides: tuple[int, ...]
     """In bytes, for each axis of the input; 0 where the operand is broadcast, or is a reduction's result."""
-
-
-class Plan(NamedTuple):
-    job: bytes
-    wants_workers: bool
-    variant: Variant
-    is_large: bool
-    """Whether the result is new, and its page faults worth some trouble."""
 
 
 def make_plan(
@@ -46,12 +37,19 @@ def make_plan(
     rates: dict[str, Any] = temperature_fields(scalars.temperature, variant.compute_bits // 8, variant.is_precise)
     out = operands[OUT]
     result_bytes = math.prod(shape) * out.storage.itemsize if out and op not in REDUCTIONS else 0
-    is_large = is_new and result_bytes >= LARGE_BYTES
-    header = Header(
-        kernel=function_address(variant, "work"),
-        new_bytes=result_bytes if is_large and sys.platform == "linux" else 0,
-        flushes=scalars.are_ordinary,
+    workload = Workload(
+        units=sizes.units,
+        units_per_task=sizes.units_per_task,
+        useful_threads=sizes.useful_threads,
+        max_units_per_task=sizes.most_units_per_task,
         parts=ceil_div(geometry.length, geometry.part_length),
+        parts_per_task=sizes.parts_per_task,
+        idle_stages=SUMMARIZE if op == "score_gradient" else 0 if result_bytes else FINISH,
+        flushes_subnormals=scalars.are_ordinary,
+        new_bytes=result_bytes if is_new and len(operands) == OUT + 1 else 0,
+    )
+    header = Header(
+        parts=workload.parts,
         part_length=geometry.part_length,
         block=geometry.block,
         length=geometry.length,
@@ -65,13 +63,13 @@ def make_plan(
         keep=scalars.keep,
         spread=scalars.spread,
         ignore_index=scalars.ignore_index,
-        idle_stages=job.SUMMARIZE if op == "score_gradient" else 0 if result_bytes else job.FINISH,
-        **sizes._asdict(),
+        **{name: size for name, size in sizes._asdict().items() if name in Header._fields},
         **rates,
     )
     axes = [geometry.across, geometry.fold, *geometry.along, *geometry.outer]
     table = b"".join(struct.pack(f"q{len(each)}q", size, *each).ljust(job.AXIS_BYTES, b"\0") for size, each in axes)
-    return Plan(job.HEADER.pack(*header) + table, sizes.useful_threads > 1, variant, is_large)
+    recipe = Recipe("halfmax.backends.cpu.loops.config.build", variant.target, variant)
+    return build_plan(recipe, workload, job.HEADER.pack(*header) + table, range(len(operands)))
 
 
 def choose_variant(

@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from halfmax.backends.cpu.calls import c_strides, prepare
 from halfmax.backends.cpu.job import OUT
 from halfmax.backends.cpu.runtime import xla
+from halfmax.backends.cpu.runtime.interface import SLOTS_AT
 from halfmax.core import arguments
 from halfmax.core.old_ops import TANGENTS, WEIGHTED, WITHOUT_KERNEL, Request, second_name
 from halfmax.frontends import formulas
@@ -115,7 +116,9 @@ def layout_of(array: Any) -> Any:
 
 
 def call_kernel(plan: Any, slots: Sequence[int], inputs: Sequence[Any], results: Any) -> Any:
-    return jax.ffi.ffi_call(FFI_TARGET, results)(np.frombuffer(xla.portable_job(plan, slots), np.uint32), *inputs)
+    portable = bytearray(xla.portable_plan(plan))
+    portable[SLOTS_AT : SLOTS_AT + len(slots)] = slots
+    return jax.ffi.ffi_call(FFI_TARGET, results)(np.frombuffer(portable, np.uint32), np.zeros(2, np.uint32), *inputs)
 
 
 def _jvp(primals: Any, tangents: Any, *, request: Request, has_mask: bool) -> tuple[Any, Any]:

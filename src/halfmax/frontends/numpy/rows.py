@@ -5,14 +5,12 @@ from typing import Any
 import numpy as np
 
 from halfmax.backends.cpu.calls import prepare
-from halfmax.backends.cpu.jit.loader import builtin_function
-from halfmax.backends.cpu.plan import Plan
-from halfmax.backends.cpu.runtime.thread_pool import POOL
+from halfmax.backends.cpu.runtime.interface import Plan
+from halfmax.backends.cpu.runtime.launch import run_on_arrays
 from halfmax.core import arguments
 from halfmax.core.formats import KERNEL_FORMATS, Array, require_format
 from halfmax.core.old_ops import WEIGHTED, result_of_nothing, second_name
 from halfmax.core.scalars import Scalars
-from halfmax.frontends.numpy.results import large_result
 
 _DTYPES = frozenset(each.dtype for each in KERNEL_FORMATS)
 _OVERLAP_EFFORT = 10_000
@@ -73,9 +71,7 @@ def apply(
     )
 
     result = out
-    if out is None and plan and plan.is_large:
-        result = large_result(shape, result_dtype, strides)
-    elif out is None:
+    if out is None:
         result = np.ndarray(shape, result_dtype, None, 0, strides) if strides else np.empty(shape, result_dtype)
     if plan is None:
         result[...] = result_of_nothing(op)
@@ -85,10 +81,7 @@ def apply(
 
 
 def run_plan(plan: Plan, *operands: Array) -> None:
-    if plan.wants_workers and not POOL.is_staffed:
-        POOL.staff()
-    if builtin_function("run_on_arrays")(POOL.address, plan.job, *operands):
-        raise MemoryError("no memory for the kernel's scratch")
+    run_on_arrays(plan, b"", *operands)
 
 
 def float_array(values: Any, argument: str) -> Array:

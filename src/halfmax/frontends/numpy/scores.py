@@ -11,7 +11,6 @@ from halfmax.core.formats import Array
 from halfmax.core.old_scores import ScoreRequest
 from halfmax.frontends import formulas, score_formulas
 from halfmax.frontends.losses import Inputs
-from halfmax.frontends.numpy.results import large_result
 from halfmax.frontends.numpy.rows import float_array, run_plan
 
 FRAMEWORK = formulas.Framework(
@@ -59,9 +58,6 @@ def _launch(request: ScoreRequest, inputs: Sequence[Any], gradient_dtype: Any, c
     layouts = tuple([None if each is None else (each.shape, each.strides, each.dtype) for each in inputs])
     call = prepare_scores(request, layouts, gradient_dtype)
     shape, strides, dtype = call.result
-    results: list[Array] = [
-        large_result(shape, dtype, strides) if call.plan.is_large else np.ndarray(shape, dtype, None, 0, strides)
-        for _ in range(count)
-    ]
+    results: list[Array] = [np.ndarray(shape, dtype, None, 0, strides) for _ in range(count)]
     run_plan(call.plan, *call.by_slot([each for each in inputs if each is not None] + results))
     return results

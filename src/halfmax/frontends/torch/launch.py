@@ -10,23 +10,12 @@ import torch
 from torch import Tensor
 
 from halfmax.backends.cpu import calls
-from halfmax.backends.cpu.jit.loader import builtin_function
-from halfmax.backends.cpu.plan import Plan
-from halfmax.backends.cpu.runtime.thread_pool import POOL
+from halfmax.backends.cpu.runtime.interface import Plan
+from halfmax.backends.cpu.runtime.launch import run_on_addresses
 from halfmax.core.formats import KERNEL_FORMATS
 from halfmax.core.old_ops import result_of_nothing
 
 DTYPES = {getattr(torch, each.name): each.dtype for each in KERNEL_FORMATS}
-
-
-def _load_and_run(*arguments: int | bytes) -> Any:
-    """Stands in until the first call, so that work on a GPU never waits for the CPU's compiler."""
-    global _run
-    _run = builtin_function("run_on_addresses")
-    return _run(*arguments)
-
-
-_run = _load_and_run
 
 # After a PyTorch op, its OpenMP workers spin for a while, and ours would have to fight them for the cores.
 _start_team = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
@@ -78,10 +67,7 @@ def launch(
 
 def run(plan: Plan, *addresses: int) -> None:
     threads = torch.get_num_threads() if plan.wants_workers else 1
-    if threads > (POOL.seats if _start_team else POOL.staffed):
-        threads = POOL.make_room(threads, start_workers=not _start_team)
-    if _run(POOL.address, plan.job, threads, _start_team, *addresses):
-        raise MemoryError("no memory for the kernel's scratch")
+    run_on_addresses(plan, b"", threads, _start_team, *addresses)
 
 
 @lru_cache(maxsize=4096)

@@ -8,9 +8,6 @@ shape, and nothing is summed across tiles, so tiles and threads cannot change a 
 import struct
 from typing import Any, NamedTuple
 
-from halfmax.backends.cpu.job import Storage
-from halfmax.backends.cpu.targets import Target
-
 BAND_ROWS = 128
 """Bounds the serial float32 additions in one lane."""
 BLOCK_ROWS = 2
@@ -27,30 +24,6 @@ BAD_GAUSSIAN, BAD_NUMBER = range(2)
 # A thread's scratch, as offsets in bytes: one piece of data, a tile of the model, and then a workspace.
 MODEL_AT = (BAND_ROWS + BLOCK_ROWS) * 64
 WORKSPACE_AT = MODEL_AT + (BAND_ROWS + BLOCK_ROWS) * MAX_TILE_COLUMNS * 4
-
-
-class Mixtures(NamedTuple):
-    """The variants of the main kernel."""
-
-    target: Target
-    compute: str
-
-    def program(self) -> tuple[list[Any], Any, Target]:
-        from halfmax.gaussians.cpu.kernels import schedule, spec
-
-        return [schedule.work], spec.MixturesSpec(self), self.target
-
-
-class Reader(NamedTuple):
-    """The variants of the kernel that copies a piece. It is apart so that a new format compiles quickly."""
-
-    target: Target
-    storage: Storage
-
-    def program(self) -> tuple[list[Any], Any, Target]:
-        from halfmax.gaussians.cpu.kernels import reader, spec
-
-        return [reader.read_piece], spec.ReaderSpec(self), self.target
 
 
 class Share(NamedTuple):

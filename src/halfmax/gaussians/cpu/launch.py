@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfmax.backends.cpu.jit.loader import function_address
-from halfmax.backends.cpu.job import HEADER, SCRATCH_BYTES, Header, Storage
+from halfmax.backends.cpu.jit.recipe import Recipe
+from halfmax.backends.cpu.runtime.interface import SCRATCH_BYTES, Plan, Workload, build_plan
 from halfmax.backends.cpu.runtime.thread_pool import word_at
+from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import Target, current_target
 from halfmax.core.formats import KERNEL_FORMATS, Array
 from halfmax.core.layouts import ceil_div
@@ -31,14 +33,6 @@ MAX_WORKSPACE_BYTES = 1 << 23
 CHECKED_FROM_BYTES = 1 << 28
 
 _READABLE = {each.dtype.type for each in KERNEL_FORMATS}
-_BLANK_HEADER = Header._make([0] * len(Header._fields))._replace(parts=1, parts_per_task=1, flushes=1)
-
-
-class Plan(NamedTuple):
-    """As much of a plan as the front ends need to run it."""
-
-    job: bytes
-    wants_workers: bool
 
 
 class Cpu(NamedTuple):
@@ -78,7 +72,7 @@ class Cpu(NamedTuple):
         arrays |= {name: _describe(each) for name, each in sources.items()}
         arrays |= {"faults": faults, "samples": rules.SAMPLES}
         job = _job(problem, op, wanted_units, {name: _address(each) for name, each in arrays.items()})
-        kernel = function_address(layout.Mixtures(current_target(), problem.options.compute), "work")
+        kernel = Recipe("halfmax.gaussians.cpu.kernels.schedule.build", current_target(), problem.options.compute)
         launch = _Launcher(kernel, job, work, self.run)
 
         steps = [PREPARE, TILES] if op == RENDER else [PREPARE, TILES, GRADIENTS]
@@ -98,7 +92,7 @@ class Cpu(NamedTuple):
 
 
 class _Launcher(NamedTuple):
-    kernel: int
+    kernel: Recipe
     job: Job
     work_per_image: int
     run: Callable[[Plan], None]
@@ -108,14 +102,12 @@ class _Launcher(NamedTuple):
         per_unit = (ceil_div(count, units_per_image) for count in (job.gaussians, job.bands * job.tiles_across))
         share = Share(steps, images.start, workspace, units_per_image, *per_unit)
         work = 1 + WORK_PER_GAUSSIAN * job.gaussians // 10 if steps == PREPARE else self.work_per_image
-        header = _BLANK_HEADER._replace(
-            kernel=self.kernel,
+        workload = Workload(
             useful_threads=max(1, len(images) * work // WORK_PER_THREAD),
             units=len(images) * units_per_image,
             units_per_task=ceil_div(WORK_PER_TASK * units_per_image, work),
         )
-        packed = HEADER.pack(*header) + layout.SHARE.pack(*share) + layout.JOB.pack(*job)
-        self.run(Plan(packed, header.useful_threads > 1))
+        self.run(build_plan(self.kernel, workload, layout.SHARE.pack(*share) + layout.JOB.pack(*job), ()))
 
 
 def _job(problem: Problem, op: int, wanted_units: int, addresses: dict[str, int]) -> Job:
@@ -176,7 +168,7 @@ def _describe(images: Array) -> Array:
 @cache
 def _reader(target: Target, dtype: np.dtype[Any]) -> int:
     storage = Storage(dtype.name, dtype.itemsize, not dtype.isnative)
-    return function_address(layout.Reader(target, storage), "read_piece")
+    return function_address(Recipe("halfmax.gaussians.cpu.kernels.reader.build", target, storage), "read_piece")
 
 
 def _address(array: Array) -> int:

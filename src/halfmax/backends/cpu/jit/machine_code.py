@@ -1,6 +1,6 @@
 """Links a kernel's IR, optimises it and emits it for one target."""
 
-from collections.abc import Iterable
+import pkgutil
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -11,32 +11,34 @@ from numba.core.compiler_lock import global_compiler_lock
 from halfmax.backends.cpu.jit.calls import call_kernel
 from halfmax.backends.cpu.jit.functions import CONTEXT, Kernel, parameter_count
 from halfmax.backends.cpu.jit.pipeline import Unoptimised
+from halfmax.backends.cpu.jit.recipe import Recipe
 from halfmax.backends.cpu.jit.statics import Static
-from halfmax.backends.cpu.targets import Target, target_machine
+from halfmax.backends.cpu.targets import target_machine
 
 WORD = ir.IntType(64)
 
 
-def object_code(entries: Iterable[Kernel], spec: Any, target: Target) -> bytes:
-    """An object file with one C function for each entry.
+def object_code(recipe: Recipe) -> bytes:
+    """An object file with one C function for each of the recipe's entry points.
 
-    An entry takes `spec` as a Static, and then 64-bit integers; its C function takes only the integers.
+    An entry point takes the config and then 64-bit integers. Its C function takes only the integers.
     """
-    machine = target_machine(target)
-    return machine.emit_object(_optimised(entries, spec, machine))
+    machine = target_machine(recipe.target)
+    return machine.emit_object(_optimised(recipe, machine))
 
 
-def assembly(entries: Iterable[Kernel], spec: Any, target: Target) -> str:
+def assembly(recipe: Recipe) -> str:
     """The same code as text."""
-    machine = target_machine(target)
-    return machine.emit_assembly(_optimised(entries, spec, machine))
+    machine = target_machine(recipe.target)
+    return machine.emit_assembly(_optimised(recipe, machine))
 
 
-def _optimised(entries: Iterable[Kernel], spec: Any, machine: Any) -> Any:
+def _optimised(recipe: Recipe, machine: Any) -> Any:
+    entries, config = pkgutil.resolve_name(recipe.builder)(recipe.variant, recipe.target)
     exports = ir.Module()
     with global_compiler_lock:
         CONTEXT.refresh()
-        libraries = {entry.definition.__name__: _export(exports, entry, spec) for entry in entries}
+        libraries = {entry.definition.__name__: _export(exports, entry, config) for entry in entries}
         module = _linked(exports, list(libraries.values()), machine)
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name not in libraries:
@@ -49,9 +51,9 @@ def _optimised(entries: Iterable[Kernel], spec: Any, machine: Any) -> Any:
     return module
 
 
-def _export(module: Any, entry: Kernel, spec: Any) -> Any:
+def _export(module: Any, entry: Kernel, config: Any) -> Any:
     count = parameter_count(entry) - 1
-    compiled = entry.compiled((Static(spec), *[types.int64] * count))
+    compiled = entry.compiled((Static(config), *[types.int64] * count))
     function = ir.Function(module, ir.FunctionType(WORD, [WORD] * count), entry.definition.__name__)
     # LLVM spills vectors unaligned. One that straddles two pages makes a whole kernel up to 1.8 times slower.
     function.attributes.alignstack = 64

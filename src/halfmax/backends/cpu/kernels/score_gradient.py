@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from halfmax.backends.cpu.jit.functions import kernel
-from halfmax.backends.cpu.job import FINISH
 from halfmax.backends.cpu.kernels.elementary import Frame, capped, exp_in, finite, frame_at, frame_of
 from halfmax.backends.cpu.kernels.op import Op
 from halfmax.backends.cpu.kernels.scores import NAN, depth_below, per_temperature
@@ -13,6 +12,7 @@ from halfmax.backends.cpu.loops.lines import mixed
 from halfmax.backends.cpu.loops.operands import Tile, lane_count, load_per_row, stretch
 from halfmax.backends.cpu.loops.schedules import finish_blocks, span_of
 from halfmax.backends.cpu.loops.tables import note_conclusion
+from halfmax.backends.cpu.runtime.interface import FINISH
 from halfmax.backends.cpu.simd.arithmetic import fma, splat, where
 from halfmax.backends.cpu.simd.jobs import Job
 from halfmax.backends.cpu.simd.types import Vec

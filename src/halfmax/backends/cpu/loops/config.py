@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from halfmax.backends.cpu.jit.functions import Kernel
-from halfmax.backends.cpu.job import FIRST, INDEX, MASK, OUT, PER_ROW_SLOTS, SECOND, Storage, Variant
+from halfmax.backends.cpu.job import FIRST, INDEX, MASK, OUT, PER_ROW_SLOTS, SECOND, Variant
 from halfmax.backends.cpu.kernels import elementary
 from halfmax.backends.cpu.kernels.exact import split_fma
 from halfmax.backends.cpu.kernels.ops import OPS
@@ -12,11 +12,9 @@ from halfmax.backends.cpu.loops.columns import Columns
 from halfmax.backends.cpu.loops.rows import Rows
 from halfmax.backends.cpu.loops.tables import Summary
 from halfmax.backends.cpu.loops.transposed import Transposed
-from halfmax.backends.cpu.runtime import python_entry as entries
-from halfmax.backends.cpu.runtime import thread_pool_kernel as teamwork
-from halfmax.backends.cpu.runtime import xla_entry as xla
 from halfmax.backends.cpu.simd.arithmetic import fma
 from halfmax.backends.cpu.simd.codes import MINUS_INFINITY
+from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.simd.types import Lanes
 from halfmax.backends.cpu.targets import Target
 from halfmax.core import coefficients
@@ -93,19 +91,5 @@ class Spec:
         self.log_coefficients = coefficients.LOG_SINGLE if compute is FLOAT32 else coefficients.LOG_DOUBLE
 
 
-def program(what: Variant | Target) -> tuple[list[Kernel], Any, Target]:
-    """What to compile for a variant, or for a target's thread pool."""
-    if isinstance(what, Variant):
-        return [schedules.work], Spec(what), what.target
-    return (
-        [
-            entries.run_on_arrays,
-            entries.run_on_addresses,
-            teamwork.serve,
-            teamwork.join,
-            xla.xla_handler,
-            xla.directory_word,
-        ],
-        what,
-        what,
-    )
+def build(variant: Variant, target: Target) -> tuple[list[Kernel], Spec]:
+    return [schedules.work], Spec(variant)

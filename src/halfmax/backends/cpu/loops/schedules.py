@@ -3,28 +3,23 @@
 from typing import Any
 
 from halfmax.backends.cpu.jit.functions import kernel
-from halfmax.backends.cpu.job import CONCLUDE, FINISH, SUMMARIZE
 from halfmax.backends.cpu.loops.labels import is_one_ignored_row
 from halfmax.backends.cpu.loops.operands import Tile, following, lane_count, load_per_row, tile_at, unit_tile
 from halfmax.backends.cpu.loops.tables import note_conclusion, note_for_part, recall_for_part, recall_record
+from halfmax.backends.cpu.runtime.interface import CONCLUDE, FINISH, SUMMARIZE, Task
 from halfmax.backends.cpu.simd.jobs import Job, as_job
 from halfmax.backends.cpu.simd.lanes import spread_lane
+from halfmax.backends.cpu.simd.records import record_reader
+
+task_at = record_reader(Task)
 
 
 @kernel
-def work(
-    spec: Any,
-    header: int,
-    operands: int,
-    scratch: int,
-    shared: int,
-    first_unit: int,
-    end_unit: int,
-    stages: int,
-    first_part: int,
-    end_part: int,
-) -> None:
-    job = as_job(spec, header, operands, scratch, shared)
+def work(spec: Any, task_address: int) -> None:
+    task = task_at(task_address, 0)
+    first_unit, end_unit, stages = task.first_unit, task.end_unit, task.stages
+    first_part, end_part = task.first_part, task.end_part
+    job = as_job(spec, task.args, task.operands, task.scratch, task.shared)
     earlier = unit_tile(job, first_unit)
     unit, is_due = earlier, False
     for number in range(first_unit + 1, end_unit + 1):

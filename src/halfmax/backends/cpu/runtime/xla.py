@@ -1,54 +1,54 @@
-"""Lets XLA's compiled programs find the kernels."""
+"""Lets XLA's compiled programs run plans.
+
+A program may be cached on disk and loaded by another process, so it cannot hold a kernel's address. It holds an
+id instead, which the handler looks up in this process's registry.
+"""
 
 import ctypes
 import struct
 import threading
-from collections.abc import Sequence
 from functools import cache
 
-from halfmax.backends.cpu import job
 from halfmax.backends.cpu.jit.cache import key_of
-from halfmax.backends.cpu.jit.loader import function_address, keep_forever
-from halfmax.backends.cpu.plan import Plan
-from halfmax.backends.cpu.runtime.thread_pool import POOL, permanent_memory, word_at
-from halfmax.backends.cpu.targets import current_target
+from halfmax.backends.cpu.jit.loader import keep_forever
+from halfmax.backends.cpu.runtime import layout
+from halfmax.backends.cpu.runtime.interface import WORKLOAD_AT, Plan
+from halfmax.backends.cpu.runtime.thread_pool import POOL, native_address, permanent_memory, word_at
 
 MAX_KERNELS = 1 << 16
 
 _FAILURE = b"halfmax could not run: no memory, an unknown XLA version, or a program traced in another process"
 _lock = threading.Lock()
-_listed: set[bytes] = set()
+_registered: set[bytes] = set()
 
 
 def handler_address() -> int:
-    _directory()
-    return function_address(current_target(), "xla_handler")
+    """The FFI handler. Its operands are a `portable_plan` and the packed scalars, as uint32, and then the inputs."""
+    _registry()
+    return native_address("xla_handler")
 
 
-def portable_job(plan: Plan, slots: Sequence[int]) -> bytes:
-    """The plan's job with its kernel named, not addressed. From now on this process can run it.
-
-    `slots` are those of the inputs and then the results. They go in front, four bits each.
-    """
-    name, directory = key_of(repr(plan.variant))[:8], _directory()
+def portable_plan(plan: Plan) -> bytes:
+    """Register the plan's kernel, and return the packed plan with the kernel's id in place of its address."""
+    kernel_id, registry = key_of(repr(plan.recipe))[:WORKLOAD_AT], _registry()
     with _lock:
-        if name not in _listed:
-            if len(_listed) == MAX_KERNELS:
+        if kernel_id not in _registered:
+            if len(_registered) == MAX_KERNELS:
                 raise RuntimeError(f"JAX can use at most {MAX_KERNELS} distinct halfmax kernels in one process")
-            entry = directory + job.DIRECTORY_ENTRIES + 16 * len(_listed)
-            word_at(entry).value, word_at(entry + 8).value = struct.unpack("2q", name + plan.job[:8])
-            _listed.add(name)
-            word_at(directory + job.DIRECTORY_COUNT).value = len(_listed)
-        word_at(directory + job.DIRECTORY_POOL).value = POOL.address
+            entry = registry + layout.REGISTRY_ENTRIES + layout.ENTRY_BYTES * len(_registered)
+            word_at(entry).value, word_at(entry + 8).value = struct.unpack_from("2q", kernel_id + plan.packed)
+            _registered.add(kernel_id)
+            word_at(registry + layout.REGISTRY_COUNT).value = len(_registered)
+        word_at(registry + layout.REGISTRY_POOL).value = POOL.address
     if plan.wants_workers:
-        POOL.staff()
-    return struct.pack("Q", sum(slot << 4 * place for place, slot in enumerate(slots))) + name + plan.job[8:]
+        POOL.start()
+    return kernel_id + plan.packed[WORKLOAD_AT:]
 
 
 @cache
-def _directory() -> int:
-    directory = permanent_memory(job.DIRECTORY_ENTRIES + 16 * MAX_KERNELS)
+def _registry() -> int:
+    registry = permanent_memory(layout.REGISTRY_ENTRIES + layout.ENTRY_BYTES * MAX_KERNELS)
     message = keep_forever(ctypes.create_string_buffer(_FAILURE))
-    word_at(directory + job.DIRECTORY_MESSAGE).value = ctypes.addressof(message)
-    word_at(ctypes.CFUNCTYPE(ctypes.c_int64)(function_address(current_target(), "directory_word"))()).value = directory
-    return directory
+    word_at(registry + layout.REGISTRY_MESSAGE).value = ctypes.addressof(message)
+    word_at(ctypes.CFUNCTYPE(ctypes.c_int64)(native_address("registry_pointer"))()).value = registry
+    return registry

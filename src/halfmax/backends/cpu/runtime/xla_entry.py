@@ -1,23 +1,12 @@
-"""The handler that XLA calls through its typed foreign function interface, with no Python involved.
-
-Its first argument is a portable job, which says the slots of the other arguments and of the results. The offsets
-are those of jaxlib's xla/ffi/api/c_api.h.
-"""
-
-from typing import Any
+"""The handler that XLA calls through its typed foreign function interface (FFI), with no Python involved."""
 
 from halfmax.backends.cpu.jit.functions import kernel
-from halfmax.backends.cpu.job import (
-    DIRECTORY_COUNT,
-    DIRECTORY_ENTRIES,
-    DIRECTORY_MESSAGE,
-    DIRECTORY_POOL,
-    KERNEL,
-    POOL_THREADS,
-)
-from halfmax.backends.cpu.runtime.thread_pool_kernel import run
-from halfmax.backends.cpu.simd.system import call_address, on_stack, own_word, read_word, stack_room, write_word
+from halfmax.backends.cpu.runtime import layout
+from halfmax.backends.cpu.runtime.thread_pool_kernel import Launch, new_operands, run, set_operand
+from halfmax.backends.cpu.simd.system import call_address, global_word, on_stack, read_word, write_word
+from halfmax.backends.cpu.targets import Target
 
+# Offsets, sizes and codes from jaxlib's xla/ffi/api/c_api.h. Each struct there begins with its own size.
 FRAME_EXTENSION, FRAME_API, FRAME_ARGUMENTS, FRAME_RESULTS, FRAME_BYTES = 8, 16, 72, 112, 120
 FRAME_ARGUMENT_COUNT, FRAME_RESULT_COUNT = 56, 96
 EXTENSION_TYPE, EXTENSION_METADATA, IS_METADATA = 8, 24, 1
@@ -28,15 +17,17 @@ API_CREATE_ERROR, ERROR_BYTES, FAILED_PRECONDITION = 48, 28, 9
 
 
 @kernel
-def directory_word(target: Any) -> int:
-    """The address of the word where Python leaves the address of the directory of kernels."""
-    return own_word()
+def registry_pointer(target: Target) -> int:
+    """The address of the global variable in which Python stores the registry's address."""
+    return global_word()
 
 
 @kernel
-def xla_handler(target: Any, frame: int) -> int:
+def xla_handler(target: Target, frame: int) -> int:
+    """Returns 0, or an XLA_FFI_Error."""
     extension = read_word(frame + FRAME_EXTENSION)
     if extension and read_word(extension + EXTENSION_TYPE) & 0xFFFFFFFF == IS_METADATA:
+        # At registration, XLA only asks which version of the interface the handler speaks.
         metadata = read_word(extension + EXTENSION_METADATA)
         if read_word(metadata) < METADATA_BYTES:
             return _error(target, frame)
@@ -45,25 +36,25 @@ def xla_handler(target: Any, frame: int) -> int:
         return 0
     if read_word(frame) < FRAME_BYTES or read_word(read_word(read_word(frame + FRAME_RESULTS))) < BUFFER_BYTES:
         return _error(target, frame)
-    arguments, directory = read_word(frame + FRAME_ARGUMENTS), read_word(directory_word(target))
-    slots, header = read_word(_data(arguments, 0)), _data(arguments, 0) + 8
-    code, pool, operands = _look_up(directory, read_word(header)), read_word(directory + DIRECTORY_POOL), stack_room()
-    write_word(operands + 8 * KERNEL, code)
-    inputs = read_word(frame + FRAME_ARGUMENT_COUNT) - 1
-    for each in range(inputs + read_word(frame + FRAME_RESULT_COUNT)):
-        data = _data(arguments, 1 + each) if each < inputs else _data(read_word(frame + FRAME_RESULTS), each - inputs)
-        write_word(operands + 8 * (slots >> 4 * each & 15), data)
-    if code == 0 or run(target, pool, header, operands, read_word(pool + POOL_THREADS), 0):
+    arguments, results = read_word(frame + FRAME_ARGUMENTS), read_word(frame + FRAME_RESULTS)
+    plan, operands, inputs = _data(arguments, 0), new_operands(), read_word(frame + FRAME_ARGUMENT_COUNT) - 2
+    count = inputs + read_word(frame + FRAME_RESULT_COUNT)
+    for index in range(count):
+        address = _data(arguments, 2 + index) if index < inputs else _data(results, index - inputs)
+        set_operand(plan, operands, index, address)
+    registry = read_word(registry_pointer(target))
+    code, pool = _look_up(registry, read_word(plan)), read_word(registry + layout.REGISTRY_POOL)
+    if code == 0:
         return _error(target, frame)
-    return 0
+    launch = Launch(code, plan, _data(arguments, 1), operands, read_word(pool + layout.POOL_THREADS), 0)
+    return _error(target, frame) if run(target, pool, launch, count) else 0
 
 
 @kernel
-def _look_up(directory: int, name: int) -> int:
-    """Compiled programs name their kernels and hold no addresses, so that they can be cached on disk."""
-    for index in range(read_word(directory + DIRECTORY_COUNT)):
-        entry = directory + DIRECTORY_ENTRIES + 16 * index
-        if read_word(entry) == name:
+def _look_up(registry: int, kernel_id: int) -> int:
+    for index in range(read_word(registry + layout.REGISTRY_COUNT)):
+        entry = registry + layout.REGISTRY_ENTRIES + layout.ENTRY_BYTES * index
+        if read_word(entry) == kernel_id:
             return read_word(entry + 8)
     return 0
 
@@ -74,7 +65,7 @@ def _data(buffers: int, index: int) -> int:
 
 
 @kernel
-def _error(target: Any, frame: int) -> int:
-    message = read_word(read_word(directory_word(target)) + DIRECTORY_MESSAGE)
+def _error(target: Target, frame: int) -> int:
+    message = read_word(read_word(registry_pointer(target)) + layout.REGISTRY_MESSAGE)
     create = read_word(read_word(frame + FRAME_API) + API_CREATE_ERROR)
-    return call_address(create, on_stack(ERROR_BYTES, 0, message, FAILED_PRECONDITION))
+    return call_address(create, on_stack((ERROR_BYTES, 0, message, FAILED_PRECONDITION)))

@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from halfmax.backends.cpu.job import Storage
+from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.simd.types import I16, I32, Builder, Lanes, bundled, call, filled, shuffled, suffix, unbundled
 
 HALF, SINGLE, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()

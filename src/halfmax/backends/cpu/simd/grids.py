@@ -4,9 +4,9 @@ from llvmlite import ir
 from numba.core import types
 
 from halfmax.backends.cpu.jit.functions import Value, intrinsic
-from halfmax.backends.cpu.job import Storage
 from halfmax.backends.cpu.simd.arithmetic import fma
 from halfmax.backends.cpu.simd.conversions import decode, encode
+from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.simd.types import I32, Builder, VecType, unbundled
 
 _HALF = Storage("float16", 2)

@@ -6,7 +6,6 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from halfmax.backends.cpu.jit.functions import Intrinsic, Value, intrinsic
-from halfmax.backends.cpu.job import MAX_SLOTS
 from halfmax.backends.cpu.simd.types import BIT, BYTE, I32, WORD, Builder, call
 
 _NEAREST_AND_NO_TRAPS = 0x1F80
@@ -26,6 +25,11 @@ def read_integer(builder: Builder, operand: Value, address: Value) -> Value:
     return Value(
         types.int64, builder.sext(builder.load(builder.inttoptr(address.ir, integer.as_pointer()), align=1), WORD)
     )
+
+
+@intrinsic
+def read_byte(builder: Builder, address: Value) -> Value:
+    return Value(types.int64, builder.zext(builder.load(builder.inttoptr(address.ir, BYTE.as_pointer())), WORD))
 
 
 @intrinsic
@@ -62,25 +66,22 @@ def replace_if(builder: Builder, address: Value, expected: Value, value: Value) 
 
 
 @intrinsic
-def on_stack(builder: Builder, *words: Value) -> Value:
-    """The address of these words, valid until the calling function returns."""
-    slots = cgutils.alloca_once(builder, WORD, size=len(words))
-    for index, word in enumerate(words):
-        builder.store(word.ir, builder.gep(slots, [WORD(index)]))
-    return Value(types.int64, builder.ptrtoint(slots, WORD))
+def on_stack(builder: Builder, words: Value) -> Value:
+    """The address of a copy of a tuple of integers, valid until the calling function returns."""
+    return Value(types.int64, builder.ptrtoint(cgutils.alloca_once_value(builder, words.ir), WORD))
+
+
+def stack_array(words: int) -> Intrinsic:
+    """An intrinsic that gives the address of so many uninitialised words, valid until its caller returns."""
+    return intrinsic(
+        lambda builder: Value(types.int64, builder.ptrtoint(cgutils.alloca_once(builder, WORD, size=words), WORD))
+    )
 
 
 @intrinsic
-def stack_room(builder: Builder) -> Value:
-    """Like `on_stack`, uninitialised: MAX_SLOTS words for a call's operands or a record, and one before them."""
-    words = cgutils.alloca_once(builder, WORD, size=1 + MAX_SLOTS)
-    return Value(types.int64, builder.ptrtoint(builder.gep(words, [WORD(1)]), WORD))
-
-
-@intrinsic
-def own_word(builder: Builder) -> Value:
+def global_word(builder: Builder) -> Value:
     """The address of a word that lasts as long as the code does."""
-    word = ir.GlobalVariable(builder.module, WORD, "own_word")
+    word = ir.GlobalVariable(builder.module, WORD, "global_word")
     word.initializer = WORD(0)
     return Value(types.int64, builder.ptrtoint(word, WORD))
 

@@ -8,7 +8,7 @@ from numba.core import cgutils, types
 from numba.extending import models, register_model
 
 from halfmax.backends.cpu.jit.functions import CONTEXT, Value
-from halfmax.backends.cpu.job import Storage
+from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import Target
 
 # Kernels are annotated with these. Numba infers their real types, which depend on the variant.

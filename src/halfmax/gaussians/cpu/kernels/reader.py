@@ -7,6 +7,11 @@ from halfmax.backends.cpu.simd.memory import load, store, stream
 from halfmax.backends.cpu.simd.records import read_float
 from halfmax.backends.cpu.simd.types import Vec
 from halfmax.gaussians.cpu.kernels.records import Spec, source_at
+from halfmax.gaussians.cpu.kernels.spec import ReaderSpec
+
+
+def build(storage, target):
+    return [read_piece], ReaderSpec(storage, target)
 
 
 @kernel

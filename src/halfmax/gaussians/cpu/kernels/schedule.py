@@ -3,20 +3,27 @@
 import math
 
 from halfmax.backends.cpu.jit.functions import kernel
-from halfmax.backends.cpu.job import HEADER_BYTES
-from halfmax.backends.cpu.simd.records import read_float, write_record
+from halfmax.backends.cpu.runtime.interface import Task
+from halfmax.backends.cpu.simd.records import read_float, record_reader, write_record
 from halfmax.gaussians.cpu.job import BAD_NUMBER, CHI2, GRADIENTS, PREPARE, SHARE_BYTES, TILES, WORKSPACE_AT, Job
 from halfmax.gaussians.cpu.kernels.gradient import differentiate
 from halfmax.gaussians.cpu.kernels.records import Image, Spec, job_at, note_at, note_fault, share_at
+from halfmax.gaussians.cpu.kernels.spec import MixturesSpec
 from halfmax.gaussians.cpu.kernels.table import prepare
 from halfmax.gaussians.cpu.kernels.tiles import do_tile
 
+task_at = record_reader(Task)
+
+
+def build(compute, target):
+    return [work], MixturesSpec(compute, target)
+
 
 @kernel
-def work(spec: Spec, header: int, _operands: int, scratch: int, _shared: int, first_unit: int, end_unit: int) -> None:
-    """The pool's further arguments are for jobs in parts, and are left unread."""
-    share, job = share_at(header + HEADER_BYTES, 0), job_at(header + HEADER_BYTES + SHARE_BYTES, 0)
-    for unit in range(first_unit, end_unit):
+def work(spec: Spec, task_address: int) -> None:
+    task = task_at(task_address, 0)
+    share, job, scratch = share_at(task.args, 0), job_at(task.args + SHARE_BYTES, 0), task.scratch
+    for unit in range(task.first_unit, task.end_unit):
         place, part = divmod(unit, share.units_per_image)
         workspace = share.workspace + place * job.workspace_bytes if share.workspace else scratch + WORKSPACE_AT
         image = Image(share.first_image + place, workspace)

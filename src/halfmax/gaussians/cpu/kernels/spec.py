@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from halfmax.backends.cpu.jit.functions import kernel
-from halfmax.backends.cpu.job import Storage
 from halfmax.backends.cpu.simd.arithmetic import fma
 from halfmax.backends.cpu.simd.grids import rounded_to_half
+from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.simd.types import Lanes, Vec
+from halfmax.backends.cpu.targets import Target
 from halfmax.core import coefficients
-from halfmax.gaussians.cpu.job import BLOCK_ROWS, Mixtures, Reader
+from halfmax.gaussians.cpu.job import BLOCK_ROWS
 
 SINGLE = Storage("float32", 4)
 
@@ -46,13 +47,13 @@ NO_RUN = Run(0.0, 1)
 
 
 class MixturesSpec:
-    def __init__(self, variant: Mixtures) -> None:
+    def __init__(self, compute: str, target: Target) -> None:
         self.single = SINGLE
-        self.lanes = Lanes(variant.target, 32)
+        self.lanes = Lanes(target, 32)
         self.block = self.lanes._replace(vectors=BLOCK_ROWS)
         self.width = self.lanes.width
         self.base_two = BaseTwo(self.lanes)
-        is_half = variant.compute == "float16"
+        is_half = compute == "float16"
         self.narrow = rounded_to_half if is_half else unchanged
         """Follows each operation on the unit-height shape."""
         # An error in the model counts times the signal-to-noise ratio, and one in a derivative does not.
@@ -61,8 +62,8 @@ class MixturesSpec:
 
 
 class ReaderSpec:
-    def __init__(self, variant: Reader) -> None:
-        self.single, self.storage, self.itemsize = SINGLE, variant.storage, variant.storage.itemsize
+    def __init__(self, storage: Storage, target: Target) -> None:
+        self.single, self.storage, self.itemsize = SINGLE, storage, storage.itemsize
         fits_single = self.itemsize < 4 or self.storage.name == "float32"
-        self.lanes = Lanes(variant.target, 32 if fits_single else 64)
-        self.width, self.strip = self.lanes.width, Lanes(variant.target, 32).width
+        self.lanes = Lanes(target, 32 if fits_single else 64)
+        self.width, self.strip = self.lanes.width, Lanes(target, 32).width
