@@ -27,7 +27,7 @@ def assert_refused(arguments, error, message, with_out=True):
         ({"where": np.ones(2, bool)}, ValueError, r"where has shape \(2,\)"),
         ({"where": np.ones((4, 2, 3), bool)}, ValueError, "where has shape"),
         ({"where": np.ones(3)}, TypeError, "where holds .*float64"),
-        ({"where": np.ma.array([True] * 3)}, TypeError, "numpy.ma"),
+        ({"where": np.ma.array([True] * 3)}, TypeError, "MaskedArray with a mask"),
         ({"temperature": 0}, ValueError, "temperature is 0"),
         ({"temperature": -1.0}, ValueError, "temperature is -1"),
         ({"temperature": np.inf}, ValueError, "temperature is inf"),

@@ -39,7 +39,7 @@ def test_the_narrowest_gaussians_are_accepted():
         ({"origin": (0.5, 0)}, TypeError, "origin holds float64"),
         ({"flux": [1j]}, TypeError, "flux holds complex128"),
         ({"data": None}, TypeError, "data holds object"),
-        ({"data": np.ma.ones((3, 4))}, TypeError, "data is a numpy.ma array.*ierr=0"),
+        ({"data": np.ma.ones((3, 4))}, TypeError, "data is or holds a MaskedArray.*ierr=0"),
         ({"pixel": "centre"}, ValueError, "pixel is 'centre'; accepted: 'integrated', 'point'"),
         ({"compute": "float64"}, ValueError, "compute is 'float64'"),
         ({"cutoff": 0}, ValueError, "cutoff is 0"),

@@ -141,17 +141,26 @@ def check_blend(alpha: float, beta: float, has_destination: bool, destination: s
         raise ValueError(f"beta is {beta!r}, but there is nothing to blend with; pass {destination}= or beta=0")
 
 
-def refuse_masked_array(values: Any, argument: str) -> None:
-    # Looked up, not imported: importing numpy.ma is slow, and without it there are no masked arrays.
-    masked = sys.modules.get("numpy.ma")
-    if masked and isinstance(values, masked.MaskedArray):
+def refuse_masked_array(values: Any, argument: str, remedy: str = "where= (for a loss, -inf logits)") -> None:
+    """Raises if `values`, or anything in its nested lists, carries a mask that conversion would silently drop."""
+    if isinstance(values, list | tuple):
+        for each in values:
+            if not isinstance(each, float | int):
+                refuse_masked_array(each, argument, remedy)
+        return
+    # numpy.ma and astropy have a `mask`, and torch.masked has `get_mask`. In pandas, `mask` is only a method.
+    mask = getattr(values, "mask", None)
+    if (mask is not None and not callable(mask)) or hasattr(values, "get_mask"):
         raise TypeError(
-            f"{argument} is a numpy.ma array, whose mask would be ignored; "
-            "pass its .data, and where=~numpy.ma.getmaskarray(...), or for a loss its .filled(...)"
+            f"{argument} is or holds a {type(values).__name__} with a mask, which would be ignored; "
+            f"pass the plain data, and leave elements out with {remedy}"
         )
 
 
 def plain_array(values: Any, argument: str) -> Array:
+    """`values` as a NumPy array, in its own format."""
+    if type(values) is np.ndarray:
+        return values
     refuse_masked_array(values, argument)
     try:
         return np.asarray(values)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfmax.core.arguments import Shape, as_integer, not_real, real_number
+from halfmax.core.arguments import Shape, as_integer, not_real, plain_array, real_number, refuse_masked_array
 from halfmax.core.formats import FLOAT16, FLOAT32, Array, format_of
 from halfmax.gaussians import rules
 
@@ -78,14 +78,8 @@ def checked_options(pixel: Any, cutoff: Any, compute: Any) -> Options:
 
 
 def numpy_argument(values: Any, name: str) -> Array:
-    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
-        raise TypeError(
-            f"{name} is a numpy.ma array, whose mask would be ignored; pass its .data, and mask with ierr=0"
-        )
-    try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    refuse_masked_array(values, name, "ierr=0")
+    array = plain_array(values, name)
     if array.dtype.kind not in "biuf" and not format_of(array.dtype):
         raise not_real(name, array.dtype)
     if name == "origin" and array.dtype.kind not in "iu":

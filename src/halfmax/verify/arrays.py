@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from halfmax.core.arguments import plain_array
+from halfmax.core.arguments import plain_array, refuse_masked_array
 from halfmax.core.formats import Array, format_of
 
 
@@ -12,6 +12,7 @@ def as_numpy(values: Any, argument: str) -> Array:
     torch = sys.modules.get("torch")
     if not (torch and isinstance(values, torch.Tensor)):
         return plain_array(values, argument)
+    refuse_masked_array(values, argument)
     tensor = values.detach().cpu().resolve_neg().resolve_conj()
     found = format_of(tensor.dtype)
     if found is None:
