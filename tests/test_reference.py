@@ -32,6 +32,43 @@ def test_the_default_errs_by_a_twentieth_of_the_float64_bound(op, offset, spread
             assert abs(mp.fdiv(*value.as_integer_ratio()) - exact) <= float(limit) / 20
 
 
+def gradient_by_mpmath(op, x, dy, temperature, b):
+    z, dy, b = ([mp.mpf(float(each)) for each in np.atleast_1d(row)] for row in (x, dy, b))
+    exps = [mp.exp(each / temperature) for each in z]
+    p = [each / mp.fsum(exps) for each in exps]
+    by_z = {
+        "softmax_gradient": lambda: [y * (g - mp.fdot(p, dy)) for y, g in zip(p, dy, strict=True)],
+        "log_softmax_gradient": lambda: [g - y * mp.fsum(dy) for y, g in zip(p, dy, strict=True)],
+        "cross_entropy_grad": lambda: [y * mp.fsum(dy) - g for y, g in zip(p, dy, strict=True)],
+        "logsumexp_gradient": lambda: [dy[0] * w * e / mp.fdot(b, exps) for w, e in zip(b, exps, strict=True)],
+    }[op]()
+    return [each / temperature for each in by_z]
+
+
+@pytest.mark.skipif(LONG_DOUBLE.precision <= FLOAT64.precision, reason="long double is float64 here")
+@pytest.mark.parametrize("op", ["softmax_gradient", "log_softmax_gradient", "logsumexp_gradient", "cross_entropy_grad"])
+@pytest.mark.parametrize("lead", [0, 18, 90])
+@pytest.mark.parametrize("dy", [[1, 0, 0, 0], [0, 1, 0, 0], [3, 1e-20, -2e-20, 0], [0.5, -1, 2, 0.25]])
+def test_the_gradients_do_not_cancel_at_the_winning_class(op, lead, dy):
+    x, b = np.array([lead, 0.5, -1, -np.inf]), [2, 0, -0.5, 1]
+    options = {"logsumexp_gradient": {"b": b, "temperature": 0.7}, "cross_entropy_grad": {}}.get(
+        op, {"temperature": 0.7}
+    )
+    dy = np.float64(1 + dy[0] if "b" in options else dy)
+    got, allowed = reference.exact_and_bound(op, x, dy, **options)
+    with mp.workprec(1500):
+        expected = gradient_by_mpmath(op, x, dy, options.get("temperature", 1), b)
+        for value, exact, limit in zip(got, expected, allowed, strict=True):
+            assert abs(mp.fdiv(*value.as_integer_ratio()) - exact) <= float(limit) / 20
+            assert float(limit) <= 1e-12 * abs(exact) + 1e-300
+
+
+def test_the_gradient_of_logsumexp_by_a_zero_weight_and_of_an_impossible_row():
+    by_b, _ = reference.exact_and_bound("logsumexp_gradient", [0.0, 90.0], 1.0, b=[3, 0], by="b")
+    assert_allclose(by_b.astype(float), [1 / 3, np.exp(90) / 3], rtol=1e-15)
+    assert not reference.exact_and_bound("logsumexp_gradient", [-np.inf] * 2, 1.0)[0].any()
+
+
 def test_any_axes_and_strides():
     x = logits((4, 5, 6), "float64").transpose(2, 0, 1)[::-1]
     exps = np.exp(x)

@@ -1,6 +1,10 @@
 """Each op in slow, obvious NumPy, and the error bound that the fast kernels keep."""
 
-from halfmax.reference.bounds import OPS, bound, errors, exact_and_bound, ulp_error, violations
+from collections.abc import Callable
+
+from halfmax.core.formats import Array
+from halfmax.reference.bounds import bound, errors, exact_and_bound, ulp_error, violations
+from halfmax.reference.logsumexp_ops import logsumexp
 from halfmax.reference.losses import (
     cross_entropy,
     cross_entropy_and_grad,
@@ -9,7 +13,12 @@ from halfmax.reference.losses import (
     log_prob_and_entropy,
     log_prob_and_entropy_backward,
 )
-from halfmax.reference.ops import log_softmax, log_softmax_backward, logsumexp, softmax, softmax_backward
+from halfmax.reference.softmax_ops import log_softmax, log_softmax_backward, softmax, softmax_backward
+
+OPS: dict[str, Callable[..., Array]] = {
+    op.__name__: op for op in (softmax, log_softmax, logsumexp, softmax_backward, log_softmax_backward)
+}
+"""The reference functions of the softmax family, by name."""
 
 __all__ = [
     "OPS",

@@ -1,6 +1,7 @@
-"""One reference call seen as a table of rows, so that each op is its textbook formula."""
+"""One reference call as a 2-d table of rows, so that each op can be written as its textbook formula."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import numpy as np
@@ -38,10 +39,10 @@ class Options(Formats, total=False):
 class Rows:
     """Moves the reduced axes into one last axis and back, and holds the call's formats."""
 
-    def __init__(self, shape: arguments.Shape, axis: Axis, options: Options) -> None:
+    def __init__(self, like: ArrayLike, axis: Axis, options: Mapping[str, Any]) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unknown argument {min(unknown)!r}; accepted: {', '.join(Options.__annotations__)}")
-        self.shape = shape
+        self.shape = shape = arguments.plain_array(like, "the input").shape
         self.axes = arguments.reduced_axes(axis, len(shape))
         self.others = tuple(each for each in range(len(shape)) if each not in self.axes)
         self.length = math.prod(shape[each] for each in self.axes)
@@ -65,7 +66,7 @@ class Rows:
         self.prior = options.get("prior")
         arguments.check_blend(self.alpha, self.beta, self.prior is not None, "prior")
 
-    def take(self, values: ArrayLike, argument: str, left_out: float) -> Array:
+    def take(self, values: ArrayLike, argument: str, left_out: float = 0) -> Array:
         """An input as rows in the compute format, with `left_out` in place of what `where` excludes."""
         array = arguments.real_array(values, argument)
         arguments.check_same_shape(argument, array.shape, self.shape)
@@ -74,14 +75,42 @@ class Rows:
     def sum(self, terms: Array) -> Array:
         return self.compute.round(ordered_sum(terms, self.accumulate, self.order))
 
-    def per_element(self, table: Array, left_out: float) -> Array:
+    def sum_of_others(self, terms: Array) -> Array:
+        """For each i, the sum over j != i. The largest term is left out, since subtracting it would cancel."""
+        is_largest = self._is_first_max(np.abs(terms))
+        return np.where(is_largest, self.sum(np.where(is_largest, 0, terms)), self.sum(terms) - terms)
+
+    def max(self, table: Array) -> Array:
+        return self.compute.round(widen(table).max(axis=-1, keepdims=True, initial=-np.inf))
+
+    def shifted(self, logits: Array, temperature: float, shift: Array | None = None) -> Array:
+        """(logits - shift) / temperature, where the shift is by default each row's maximum."""
+        temperature = arguments.real_number(temperature, "temperature")
+        arguments.check_temperature(temperature)
+        shifted = logits - (self.max(logits) if shift is None else shift)
+        return shifted if temperature == 1 else self.compute.round(widen(shifted) / temperature)
+
+    def log_sum(self, shifted: Array) -> Array:
+        """log(sum(exp(shifted))), for rows whose maximum is 0."""
+        exps = np.exp(shifted)
+        if self.emulates_accumulator:
+            return np.log(self.sum(exps))
+        # The maximum's own term is exactly 1. Leaving it out keeps a tiny sum of the others from rounding away.
+        exps[self._is_first_max(shifted)] = 0
+        return np.log1p(self.sum(exps))
+
+    def log_softmax(self, x: ArrayLike, temperature: float) -> Array:
+        shifted = self.shifted(self.take(x, "x", -np.inf), temperature)
+        return shifted - self.log_sum(shifted)
+
+    def per_element(self, table: Array, left_out: float = 0) -> Array:
         """The result of an op that keeps its input's shape: masked, blended and rounded."""
         table = np.where(self.included, table, self.compute.round(left_out))
         moved = self.others + self.axes
         values = table.reshape([self.shape[each] for each in moved]).transpose(np.argsort(moved))
         return self._finish(values)
 
-    def per_row(self, column: Array, keepdims: bool) -> Array:
+    def per_row(self, column: Array, keepdims: bool = False) -> Array:
         """The result of a reduction, blended and rounded."""
         values = column.reshape([self.shape[each] for each in self.others])
         return self._finish(np.expand_dims(values, self.axes) if keepdims else values)
@@ -93,6 +122,10 @@ class Rows:
             arguments.check_same_shape("prior", prior.shape, values.shape)
             values = values + self.compute.round(self.beta * widen(self.compute.round(prior)))
         return self.result.round(values)
+
+    def _is_first_max(self, table: Array) -> Array:
+        is_max = table == self.max(table)
+        return is_max & (np.cumsum(is_max, axis=-1) == 1)
 
     def _as_table(self, array: Array) -> Array:
         count = math.prod(self.shape[each] for each in self.others)

@@ -8,7 +8,7 @@ import numpy as np
 from halfmax import reference
 from halfmax.cli.bench.peers import Task
 from halfmax.core.formats import FLOAT64, Array, Format, require_format
-from halfmax.reference.bounds import ALLOWANCES, cancellation_scale
+from halfmax.reference.bounds import ALLOWANCES, RECORDS
 
 JUDGED_ELEMENTS = 200_000
 
@@ -35,7 +35,7 @@ class Judge:
             self.inputs[0] = self._sample(result) if task.op == "softmax" else exact_result
         exact, allowed = reference.exact_and_bound(self.op, *self.inputs, dtype=stored, **self.options)
         # Where terms cancel, an ULP is taken at their size. None is finer than what may be flushed.
-        size = np.fmax(np.abs(exact), cancellation_scale(self.op, *self.inputs, **self.options))
+        size = np.fmax(np.abs(exact), RECORDS[self.op].terms(*self.inputs, **self.options).scale)
         self.exact, self.allowed, self.unit = exact, allowed, np.maximum(stored.ulp(size), ALLOWANCES[stored].floor)
 
     def ulps(self, result: Array) -> float:

@@ -12,7 +12,6 @@ import numpy as np
 
 from halfmax import reference
 from halfmax.core.formats import Array, Format
-from halfmax.reference.bounds import cancellation_scale
 
 Inputs: TypeAlias = tuple[Array, ...]
 
@@ -128,7 +127,7 @@ _TABLE = (
         from_terms=_probability_terms,
         terms=lambda y, dy: y * dy,
         sum_ratio=lambda got, exact, y, dy: 1 + (exact - got) / (y * _total(y * dy)),
-        sensitivity=lambda exact, y, dy: cancellation_scale("softmax_backward", y, dy, compute="float64"),
+        sensitivity=lambda exact, y, dy: np.abs(y) * (np.abs(dy) + _total(np.abs(y * dy))),
         exponent_size=lambda y, dy: np.zeros(()),
         exp_column=None,
         takes_logits=False,
@@ -140,7 +139,7 @@ _TABLE = (
         from_terms=lambda terms: (np.log(terms / _bulk(terms)), GRADIENT_SCALE * terms),
         terms=lambda y, dy: dy,
         sum_ratio=lambda got, exact, y, dy: 1 + (exact - got) / (np.exp(y) * _total(dy)),
-        sensitivity=lambda exact, y, dy: cancellation_scale("log_softmax_backward", y, dy, compute="float64"),
+        sensitivity=lambda exact, y, dy: np.abs(dy) + np.exp(y) * _total(np.abs(dy)),
         exponent_size=lambda y, dy: _finite_size(y),
         exp_column=1,
         takes_logits=False,
