@@ -27,3 +27,9 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_recipe_slices_the_logits_to_shift_them(page):
+    """Autograd copies a slice's gradient into a new array of the logits' size. Padding the labels with -100 is free."""
+    assert not re.findall(r"hm\.(?:cross_entropy|log_prob)\w*\(\w+\[[^]]*:-1.*", page.read_text(encoding="utf-8"))

@@ -208,12 +208,21 @@ def test_the_gradient_is_scaled_before_it_is_rounded():
 
 
 @pytest.mark.libraries("numpy")
-def test_lists_and_one_hot_integers():
+def test_lists_and_one_hot_booleans():
     expected = np.log(1 + np.e)
     assert hm.cross_entropy([[1, 2]], [0]) == pytest.approx(expected, 1e-15)
-    assert hm.cross_entropy([[1, 2]], [[1, 0]]) == pytest.approx(expected, 1e-15)
+    assert hm.cross_entropy([[1, 2]], [[True, False]]) == pytest.approx(expected, 1e-15)
     swapped = np.array([[1, 2]], ">f8")
     assert hm.cross_entropy_and_grad(swapped, np.array([0], ">i4"))[0] == pytest.approx(expected, 1e-15)
+
+
+@pytest.mark.parametrize("convert", [list, np.int64, np.int32, np.int8])
+@pytest.mark.parametrize("target", [[[0], [5], [-100]], [[1, 0], [0, 1]]])
+def test_integers_in_the_logits_shape_are_not_read_as_probabilities(target, convert):
+    x = np.zeros(np.shape(target), "float32")
+    for function in (hm.cross_entropy, hm.cross_entropy_and_grad, hm.reference.cross_entropy):
+        with pytest.raises(TypeError, match="target"):
+            function(x, convert(target))
 
 
 @pytest.mark.parametrize("bad", [4, -3, 2**32 + 1])

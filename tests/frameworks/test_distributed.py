@@ -13,6 +13,7 @@ import pytest
 import torch
 from support import assert_judged_right, labels, logits
 
+import halfmax as hm
 import halfmax.distributed as sharded
 from halfmax.verify.arrays import as_numpy, as_tensor
 
@@ -37,6 +38,34 @@ def inputs(case):
     x[1, :2, :500], target[1, :2] = -np.inf, [550, 3 if case == "plain" else 599]  # Whole shards are masked.
     x[2, 0, 0], target[2, 0] = (np.nan, -100) if case != "soft" else (0, 0)
     return x, np.where(x > 0, np.float32(1 / 300), 0) if case == "soft" else target
+
+
+def disagreements(rank, ranks):
+    """What each call gives when the last rank's arguments differ from the others'."""
+    is_odd, x, weight = rank == ranks - 1, torch.zeros(2, 4), torch.ones(4 * ranks)
+    rows = torch.zeros((3, 2, 4) if is_odd else (2, 3, 4))
+    calls = {
+        "temperature": lambda: sharded.entropy(x, temperature=1.0 + is_odd),
+        "weight": lambda: sharded.cross_entropy(x, [1, 2], weight=weight + is_odd),
+        "order of weights": lambda: sharded.cross_entropy(x, [1, 2], weight=weight.cumsum(0).roll(int(is_odd))),
+        "z_loss": lambda: sharded.cross_entropy(x, [1, 2], z_loss=0.1 + is_odd),
+        "a z_loss or none": lambda: sharded.cross_entropy(x, [1, 2], z_loss=0.1 * is_odd),
+        "reduction": lambda: sharded.cross_entropy(x, [1, 2], reduction="sum" if is_odd else "mean"),
+        "row shape": lambda: sharded.entropy(rows),
+    }
+    outcomes = {}
+    for name, call in calls.items():
+        try:
+            outcomes[name] = repr(call())
+        except ValueError as error:
+            outcomes[name] = repr(error)
+    return outcomes
+
+
+def with_no_classes(module):
+    x, ignored = torch.zeros(2, 0), [-100, -100]
+    losses = [module.cross_entropy(x, target, reduction="none") for target in (ignored, x)]
+    return torch.stack([*losses, module.entropy(x), module.log_prob(x, ignored)]).numpy()
 
 
 def one_rank(rank, ranks, folder):
@@ -72,8 +101,8 @@ def one_rank(rank, ranks, folder):
         with pytest.raises((IndexError, ValueError)) as raised:
             sharded.cross_entropy(torch.zeros(2, width), target)
         got[name] = repr(raised.value)
-    with pytest.raises(ValueError, match="different temperature"):
-        sharded.entropy(torch.zeros(2, 4), temperature=1.0 + rank)
+    got["disagreements"] = disagreements(rank, ranks)
+    got["no classes"] = with_no_classes(sharded)
     x = torch.zeros(2, 4, requires_grad=True)
     (gradient,) = torch.autograd.grad(sharded.cross_entropy(x, [1, 2]), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
@@ -95,6 +124,12 @@ def gather_results(ranks, folder):
 @pytest.mark.parametrize("ranks", SIZES)
 def test_ranks_agree_with_each_other_and_with_one_process(ranks, tmp_path):
     results = gather_results(ranks, tmp_path)
+    for name, outcome in results[0]["disagreements"].items():
+        assert outcome.startswith("ValueError") and "different" in outcome, name
+        assert all(each["disagreements"][name] == outcome for each in results)
+    for each in results:
+        np.testing.assert_array_equal(each["no classes"], with_no_classes(hm))
+
     for split in SIZES[ranks]:
         for case, (_, options) in CASES.items():
             losses, gradients, collectives = zip(*(each[split, case] for each in results), strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfmax.core.arguments import not_real
+from halfmax.core.arguments import not_real, refuse_masked_array
 from halfmax.core.extras import import_extra
 from halfmax.core.formats import Array
 from halfmax.frontends.torch.launch import run
@@ -80,6 +80,7 @@ def _tensor(values: Any, name: str, device: Any) -> Tensor:
         array = numpy_argument(values, name)
         is_plain = array.dtype.kind in "biu" or array.dtype.type in (np.float16, np.float32)
         return torch.from_numpy(array.astype(array.dtype.name if is_plain else "float64", order="C")).to(device)
+    refuse_masked_array(values, name, "ierr=0")
     if values.layout != torch.strided or values.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; accepted: a dense one")
     if values.is_complex():
