@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import FORMATS, logits, run_command
 
-from halfmax.cli.bench import cells, peers, workloads
+from halfmax.cli.bench import cells, ops, peers, workloads
 from halfmax.core.formats import FLOAT16, FLOAT32
 
 
@@ -20,7 +20,7 @@ def test_every_peer_computes_the_same_thing(op):
 
 
 @pytest.mark.parametrize("interface", ["torch", "jax"])
-@pytest.mark.parametrize("op", ["softmax", *cells.BOTH_WAYS, "log_prob_and_entropy"])
+@pytest.mark.parametrize("op", ["softmax", *(name for name, op in ops.OPS.items() if op.with_gradient or op.is_loss)])
 def test_a_framework_races_its_own_functions(interface, op):
     workload = workloads.Workload("small", (19, 301), (1,))
     cell = cells.measure(op, FLOAT32, workload, workload.make_logits(0), cells.Setting(interface, [interface], True))
@@ -30,7 +30,7 @@ def test_a_framework_races_its_own_functions(interface, op):
 
 def test_the_judge_sees_a_wrong_result():
     x = logits((300, 2048), "float16")
-    judge = cells.Judge(peers.Task("softmax", [x], 1, 1), FLOAT16, x)
+    judge = cells.Judge(peers.Task(ops.OPS["softmax"], [x], 1, 1), FLOAT16)
     assert not judge.is_within_bound(np.zeros_like(x))
     assert judge.ulps(np.zeros_like(x)) > 1000
 

@@ -115,7 +115,7 @@ def test_half_precision_moves_a_fit_little_at_signal_to_noise_100(card):
 
 
 def test_the_benchmark_races_the_two_formats(card, monkeypatch):
-    monkeypatch.setattr(bench, "LEAST_IMAGES_ON_A_CARD", 2)
+    monkeypatch.setattr(bench, "MIN_IMAGES_ON_A_GPU", 2)
     race = bench.measure(bench.Scene("small", 1, 9, 1, 1, (1, 2)), 0, DEVICE, with_jax=False)
     assert race.is_accurate and race.images == 2 and list(race.seconds) == COMPUTES
 

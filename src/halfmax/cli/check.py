@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from halfmax.cli import gpus as cards
+from halfmax.cli import gpus
 from halfmax.cli.console import console, print_json, progress_bar
 from halfmax.cli.loading import load_function
 from halfmax.core.plotting import new_figure
@@ -38,10 +38,9 @@ def check(
 ) -> None:
     """Check a kernel that works along the last axis of 2-D arrays. Exits with 1 if it has a fault."""
     figure = new_figure(plot) if plot else None
-    is_card = device is not None and device.startswith("cuda") and array in (None, "torch")
-    library, place = (
-        ("torch", cards.find_card(str(device))) if is_card else ("numpy" if array is None else array, device)
-    )
+    library, place = "numpy" if array is None else array, device
+    if device is not None and device.startswith("cuda") and array in (None, "torch"):
+        library, place = "torch", gpus.find_card(device)
     # What the kernel prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), progress_bar() as bar:
         task = bar.add_task("loading")

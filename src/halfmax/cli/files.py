@@ -80,7 +80,7 @@ def open_arrays(path: str | Path, *, key: str | None = None, dtype: Any = None, 
 
     A raw file needs `dtype`, and is flat without `shape`. NumPy cannot record bfloat16 or the 8-bit formats,
     so `dtype` also says what the opaque bytes, or integers of that width, in a .npy or .npz stand for.
-    Two opaque bytes are bfloat16 by default.
+    Opaque elements of two bytes are read as bfloat16 by default.
     """
     file, given = Path(path), None if dtype is None else _parse_dtype(dtype)
     suffix = file.suffix.lower()
@@ -229,7 +229,7 @@ def _is_foreign(dtype: np.dtype[Any]) -> bool:
 
 @contextmanager
 def _naming(source: Path | str) -> Iterator[None]:
-    """Say which file a problem is in, and turn each library's own errors into ValueError."""
+    """Prefix errors with the file's name, and turn each library's own errors into ValueError."""
     try:
         yield
     except (MissingDtypeError, OSError) as error:

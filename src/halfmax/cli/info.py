@@ -10,19 +10,19 @@ import typer
 import halfmax
 from halfmax.backends.cpu.jit import cache
 from halfmax.backends.cpu.targets import current_target, runnable_targets
-from halfmax.cli import gpus as cards
+from halfmax.cli import gpus
 from halfmax.cli.console import print_json
 
 PACKAGES = ("numpy", "ml_dtypes", "numba", "llvmlite", "torch", "triton", "jax", "onnxruntime", "scipy")
 
 
 def info(
-    device: Annotated[str, typer.Option(help="With cuda or cuda:N, name that card too.")] = "cpu",
+    device: Annotated[str, typer.Option(help="With cuda or cuda:N, name that GPU too.")] = "cpu",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Print versions, the CPU target, the number of threads and the compile cache."""
     kernels = cache.entries()
-    facts = environment(None if device == "cpu" else cards.find_card(device)) | {
+    facts = environment(None if device == "cpu" else gpus.find_card(device)) | {
         "runnable targets": ", ".join(target.name for target in runnable_targets()),
         "cache": str(cache.directory()),
         "cached kernels": len(kernels),
@@ -34,7 +34,7 @@ def info(
         print("\n".join(f"{name:17} {value}" for name, value in facts.items()))
 
 
-def environment(card: Any = None) -> dict[str, Any]:
+def environment(gpu: Any = None) -> dict[str, Any]:
     return {
         "halfmax": halfmax.__version__,
         "python": platform.python_version(),
@@ -42,7 +42,7 @@ def environment(card: Any = None) -> dict[str, Any]:
         "cpu": f"{platform.machine()} {llvm.get_host_cpu_name()}",
         "target": current_target().name,
         "threads": halfmax.get_num_threads(),
-        **({} if card is None else {"card": cards.name_of(card)}),
+        **({} if gpu is None else {"card": gpus.name_of(gpu)}),
     }
 
 

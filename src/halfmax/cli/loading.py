@@ -32,7 +32,7 @@ def _from_module(name: str) -> ModuleType:
 
 def _from_file(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.resolve().parent))  # As `python file.py` does.
-    # A name of its own, so that a file called torch.py replaces nothing.
+    # The prefix keeps a file called torch.py from replacing that module in sys.modules.
     spec = importlib.util.spec_from_file_location(f"_checked_{path.stem}", path)
     if spec is None or spec.loader is None:
         raise ImportError("not a Python file")

@@ -80,7 +80,7 @@ def _fit(values: Array, format: Format, exponent: int) -> Fit:
 
 
 def _best_exponent(smallest: float, largest: float, format: Format) -> int:
-    """Centre the values in the normal range. If they span more, give up the smallest: an infinity spreads."""
+    """Centre the values in the normal range. If they do not fit, let the smallest vanish: an overflow is worse."""
     highest = math.frexp(format.largest)[1] - int(np.frexp(largest)[1])
     if overflows(format, np.ldexp(largest, highest)):
         highest -= 1

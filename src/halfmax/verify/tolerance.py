@@ -46,7 +46,7 @@ def given_tolerance(rtol: Any, atol: Any, ulps: Any) -> Tolerance | None:
 
 
 def default_tolerance(format: Format) -> Tolerance:
-    """Narrow results come from wider arithmetic and round once. Wide ones round at every step."""
+    """1 ULP for formats below float32, which are rounded once; 128 for wider ones, which round at every step."""
     return Tolerance(ulps=1.0 if _is_narrow(format) else 128.0)
 
 
@@ -63,7 +63,7 @@ def passes_zeros(tolerance: Tolerance, expected: Array, format: Format | None) -
 
 
 def is_suspect_constant(actual: Array, expected: Array, format: Format) -> bool:
-    """Whether one value stands in for varying ones, which even a ULP of slack could hide.
+    """Whether `actual` is constant while `expected` varies, which a tolerance of 1 ULP could hide.
 
     In a wide format only zeros are suspect: there, a few ULPs of variation are the reference's own noise.
     """
@@ -92,23 +92,23 @@ def cancellation_in(expected: Array, format: Format) -> Cancellation:
     noise = 2.0**-13 if _is_narrow(format) else 2.0 ** (8 - format.precision)
     underflow = float(format.ulp(0.0)) / 2
     lowest = highest = length = 0.0
-    held = 0
+    nonzero = 0
     for chunk in finite_chunks(expected, np.float32):
         lowest, highest = min(lowest, float(chunk.min())), max(highest, float(chunk.max()))
         length = math.hypot(length, norm(chunk))
-        held += int(np.count_nonzero(chunk > underflow) + np.count_nonzero(chunk < -underflow))
+        nonzero += int(np.count_nonzero(chunk > underflow) + np.count_nonzero(chunk < -underflow))
     if lowest < 0 < highest:
         # Terms that cancel give results of both signs. An outlier or a mask's fill value has only one.
-        scale = min(length / math.sqrt(max(held, 1)), 16 * min(-lowest, highest))
+        scale = min(length / math.sqrt(max(nonzero, 1)), 16 * min(-lowest, highest))
     else:
-        # Probabilities do not cancel, and their peak must not hide their tail. A ReLU's inputs do.
+        # One sign only. A ReLU's outputs still need a floor, but it must not hide small probabilities.
         scale = _lower_quartile(expected)
     # The first term is for bad luck: even a small array may hold a sum that cancels completely.
-    return Cancellation(floor=noise * scale, budget=min(held / 32, 2) + noise * held)
+    return Cancellation(floor=noise * scale, budget=min(nonzero / 32, 2) + noise * nonzero)
 
 
 def _lower_quartile(values: Array) -> float:
-    """Of the non-zero magnitudes, rounded up to a power of two."""
+    """The lower quartile of the non-zero magnitudes, rounded up to a power of two."""
     binades: Counter[int] = Counter()
     for chunk in finite_chunks(values, np.float32):
         binades.update(count_binades(chunk))

@@ -11,19 +11,16 @@ import numpy as np
 
 import halfmax
 from halfmax.cli.bench.judge import Judge
+from halfmax.cli.bench.ops import OPS
 from halfmax.cli.bench.peers import PEERS, Task, on_tensors, under_jit
-from halfmax.cli.bench.timing import median_times, median_times_on_card
-from halfmax.cli.bench.workloads import CALL_COST, LOSSES, Workload, forward_result, inputs_for
-from halfmax.core.formats import Array, Format
+from halfmax.cli.bench.timing import median_times, median_times_on_gpu
+from halfmax.cli.bench.workloads import CALL_COST, Workload
+from halfmax.core.formats import Array, Format, require_format
 from halfmax.verify.arrays import as_numpy
-
-BOTH_WAYS = ("softmax+backward", "log_softmax+backward", "cross_entropy+backward")
-LOSS_OPS = ("cross_entropy+backward", "log_prob_and_entropy")
 
 
 def _on_arrays(task: Task, function: Any) -> Callable[[], Any]:
-    called: Any = halfmax.cross_entropy_and_grad if task.with_gradient else function
-    return partial(called, *task.inputs, task.axis)
+    return partial(task.op.ours_with_gradient or function, *task.inputs, task.axis)
 
 
 INTERFACES = {"numpy": _on_arrays, "torch": on_tensors, "jax": under_jit}
@@ -50,7 +47,7 @@ class Cell:
     seconds: float
     seconds_with_out: float
     copy_seconds: float
-    """For NumPy to move as many bytes on one thread, or for the card to."""
+    """The time to copy as many bytes: with NumPy on one thread, or on the GPU."""
     ulps: float
     within_bound: bool
     peers: dict[str, Score]
@@ -73,35 +70,33 @@ class Setting(NamedTuple):
     peers: Sequence[str] = ()
     after_matmul: bool = False
     seed: int = 0
-    card: Any = None
+    gpu: Any = None
 
 
 @np.errstate(all="ignore")
 def measure(name: str, stored: Format, workload: Workload, logits: Array, setting: Setting) -> Cell:
-    op, axis, with_gradient = name.removesuffix("+backward"), workload.axes[0], name in BOTH_WAYS
-    inputs = inputs_for(op, logits, axis, stored, setting.seed, with_gradient, setting.card)
-    task = Task(op, inputs, axis, halfmax.get_num_threads(), with_gradient, setting.card)
-    function = getattr(halfmax, op)
-    ours = INTERFACES[setting.interface](task, function)
+    op, axis = OPS[name], workload.axes[0]
+    inputs = op.inputs(np.array(logits, stored.dtype, order="C"), axis, np.random.default_rng(setting.seed + 1))
+    task = Task(op, inputs, axis, halfmax.get_num_threads(), setting.gpu)
+    ours = INTERFACES[setting.interface](task, op.ours)
     result = _judged(ours(), name)
-    judge = Judge(
-        task, stored, forward_result(op, inputs[0], axis, task.card) if name == "softmax+backward" else result
-    )
+    judge = Judge(task, require_format(result.dtype, "the result"))
     own_ulps, within_bound = judge.ulps(result), judge.is_within_bound(result)
-    rivals = {peer: call for peer in setting.peers if (call := PEERS[peer].prepare(task))}
-    rival_ulps = {peer: judge.ulps(_judged(call(), peer)) for peer, call in rivals.items()}
+    peers = {peer: call for peer in setting.peers if (call := PEERS[peer].prepare(task))}
+    peer_ulps = {peer: judge.ulps(_judged(call(), peer)) for peer, call in peers.items()}
 
-    passes = 1 if not with_gradient else 2 if op in LOSSES else 3
+    # With a gradient, the backward pass reads the logits or the result again, and softmax also writes its result.
+    passes = 1 if not op.with_gradient else 2 if op.is_loss else 3
     moved = passes * result.nbytes + sum(each.nbytes for each in task.inputs)
     calls: dict[str, Callable[[], Any]] = {"new": ours, "copy": _copy(task, moved // 2)}
-    if op not in ("logsumexp", *LOSSES) and setting.interface == "numpy":
-        calls["out"] = partial(function, *inputs, axis, out=result)
-    if task.card is None:
-        times = median_times(calls | rivals, rivals, _matmul(task.threads) if setting.after_matmul else None)
+    if op.has_out and setting.interface == "numpy":
+        calls["out"] = partial(op.ours, *inputs, axis, out=result)
+    if task.gpu is None:
+        times = median_times(calls | peers, peers, _matmul(task.threads) if setting.after_matmul else None)
     else:
-        times = median_times_on_card(calls | rivals, task.copies, with_host=workload.name == CALL_COST.name)
+        times = median_times_on_gpu(calls | peers, task.copies, with_host=workload.name == CALL_COST.name)
     times.setdefault("out", times["new"])
-    ratios = {name: times[name] / times["out" if PEERS[name].reuses_output else "new"] for name in rivals}
+    ratios = {name: times[name] / times["out" if PEERS[name].reuses_output else "new"] for name in peers}
     best = min(ratios, key=ratios.__getitem__, default=None)
     return Cell(
         op=name,
@@ -117,16 +112,18 @@ def measure(name: str, stored: Format, workload: Workload, logits: Array, settin
         copy_seconds=times["copy"],
         ulps=own_ulps,
         within_bound=within_bound,
-        peers={name: Score(times[name], rival_ulps[name]) for name in rivals},
+        peers={name: Score(times[name], peer_ulps[name]) for name in peers},
         best_peer=best,
         ratio=ratios[best] if best else None,
     )
 
 
 def _copy(task: Task, size: int) -> Callable[[], Any]:
-    if task.card is None:
+    if task.gpu is None:
         return partial(np.copyto, *np.ones((2, size), "u1"))
-    copy = on_tensors(task._replace(inputs=[np.ones(size, "u1")], with_gradient=False), lambda x, axis: x.clone())
+    copy = on_tensors(
+        task._replace(op=task.op._replace(with_gradient=False), inputs=[np.ones(size, "u1")]), lambda x, axis: x.clone()
+    )
     copy()
     return copy
 
@@ -137,7 +134,7 @@ def _judged(results: Any, name: str) -> Array:
 
 
 def _matmul(threads: int) -> Callable[[], Any]:
-    """Large enough that PyTorch uses its threads, which then spin as they do inside a model."""
+    """A product large enough to wake PyTorch's threads, which then busy-wait as they do inside a model."""
     import torch
 
     torch.set_num_threads(threads)
@@ -160,4 +157,5 @@ def summarize(cells: Sequence[Cell]) -> list[Summary]:
 
 
 def _group(cell: Cell) -> str:
-    return f" {cell.op}" if cell.op in LOSS_OPS else " forward plus backward" if cell.op in BOTH_WAYS else ""
+    op = OPS[cell.op]
+    return f" {cell.op}" if op.is_loss else " forward plus backward" if op.with_gradient else ""

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import typer
 from rich.table import Column, Table
 
-from halfmax import reference
-from halfmax.cli import gpus as cards
+from halfmax.cli import gpus
 from halfmax.cli.bench import plot as bench_plot
-from halfmax.cli.bench.cells import BOTH_WAYS, INTERFACES, LOSS_OPS, Cell, Setting, measure, summarize
+from halfmax.cli.bench.cells import INTERFACES, Cell, Setting, measure, summarize
 from halfmax.cli.bench.gaussians_command import bench_gaussians
+from halfmax.cli.bench.ops import OPS
 from halfmax.cli.bench.peers import PEERS, installed_peers
 from halfmax.cli.bench.workloads import CALL_COST, DATA, GRID, Workload, fresh_workloads, own_workload
 from halfmax.cli.console import console, print_json, progress_bar
@@ -27,7 +27,6 @@ from halfmax.core.plotting import new_figure
 
 FORMATS = {each.name: each for each in KERNEL_FORMATS}
 NAMED = {each.name: each for each in (*GRID, CALL_COST)}
-ALL_OPS = list(dict.fromkeys([*reference.OPS, *BOTH_WAYS, *LOSS_OPS]))
 QUICK_OPS = ["softmax"]
 QUICK_FORMATS = ["float16", "bfloat16", "float32"]
 QUICK_SHAPES = ["miopen", "classifier", "token", "segmentation"]
@@ -36,7 +35,7 @@ Names = list[str] | None
 
 
 def bench(
-    op: Annotated[Names, typer.Option(help=f"Only these ops: {', '.join(ALL_OPS)}.")] = None,
+    op: Annotated[Names, typer.Option(help=f"Only these ops: {', '.join(OPS)}.")] = None,
     dtype: Annotated[Names, typer.Option(help=f"Only these formats: {', '.join(FORMATS)}.")] = None,
     shape: Annotated[Names, typer.Option(help=f"Like 512x768 (see --axis), or: {', '.join(NAMED)}.")] = None,
     data: Annotated[Names, typer.Option(help=f"Any of: {', '.join(DATA)}. Default: normal.")] = None,
@@ -64,19 +63,20 @@ def bench(
         if any([op, dtype, shape, data, peer, after_matmul, fresh, own, plot, interface]):
             raise ValueError("--gaussians takes only --device, --seed, --quick and --json")
         return bench_gaussians(device, seed, quick, as_json)
-    card = None if device == "cpu" else cards.find_card(device)
-    interfaces = list(INTERFACES) if card is None else ["torch"]
+    gpu = None if device == "cpu" else gpus.find_card(device)
+    interfaces = list(INTERFACES) if gpu is None else ["torch"]
     (interface,) = _chosen("--interface", [interfaces[0] if interface is None else interface], interfaces)
-    if after_matmul and card is not None:
+    if after_matmul and gpu is not None:
         raise ValueError(f"--after-matmul is about the CPU's threads, but --device is {device!r}")
-    offered = [*reference.OPS, *LOSS_OPS] if interface == "numpy" else ALL_OPS
-    ops = _chosen("--op", op, offered) or (QUICK_OPS if quick else [each for each in offered if each not in LOSS_OPS])
+    has_autograd = interface != "numpy"
+    offered = [name for name, each in OPS.items() if has_autograd or each.ours_with_gradient or not each.with_gradient]
+    ops = _chosen("--op", op, offered) or (QUICK_OPS if quick else [name for name in offered if not OPS[name].is_loss])
     formats = _chosen("--dtype", dtype, FORMATS) or (QUICK_FORMATS if quick else list(FORMATS))
     own_library = [name for name in PEERS if name.partition(".")[0] == interface]
     peers = _peers(_chosen("--peer", peer, own_library or PEERS) or own_library)
     if after_matmul:
         _peers(["torch"])
-    setting = Setting(interface, peers, after_matmul, seed, card)
+    setting = Setting(interface, peers, after_matmul, seed, gpu)
     generated = [_workload(text, axis) for text in _split(shape)] + fresh_workloads(fresh, seed)
     if not generated and not own:
         generated = [NAMED[name] for name in (QUICK_SHAPES if quick else NAMED)]
@@ -85,7 +85,7 @@ def bench(
     if own:
         workloads.append(own_workload(own.name, real_array(read_array(own), own.name), axis))
     for workload in workloads:
-        # Both inputs, our result, the copy, and a peer's copies and temporaries.
+        # About ten arrays: two inputs, our result, two for the copy, and a peer's copies and temporaries.
         needed = 10 * math.prod(workload.shape) * max(4, *(FORMATS[each].itemsize for each in formats))
         require_memory(needed, f"the shape {workload.name}")
     figure = new_figure(plot) if plot else None
@@ -101,9 +101,9 @@ def bench(
 
     if as_json:
         summaries = [asdict(each) for each in summarize(cells)]
-        print_json({"environment": environment(card), "cells": [asdict(c) for c in cells], "summary": summaries})
+        print_json({"environment": environment(gpu), "cells": [asdict(c) for c in cells], "summary": summaries})
     else:
-        _print_tables(cells, peers, card)
+        _print_tables(cells, peers, gpu)
     if figure:
         bench_plot.draw(figure, cells)
         figure.savefig(plot)
@@ -139,8 +139,8 @@ def _workload(text: str, axis: int) -> Workload:
     return Workload(text, tuple(map(int, sizes)), reduced_axes(axis, len(sizes)))
 
 
-def _print_tables(cells: Sequence[Cell], peers: Sequence[str], card: Any) -> None:
-    out, facts = console(), environment(card)
+def _print_tables(cells: Sequence[Cell], peers: Sequence[str], gpu: Any) -> None:
+    out, facts = console(), environment(gpu)
     machine = facts.get("card") or f"{facts['cpu']}, {facts['target']}, {facts['threads']} threads"
     out.print(f"{machine}; peers: {', '.join(peers) or 'none'}")
     for op in dict.fromkeys(cell.op for cell in cells):
@@ -152,7 +152,7 @@ def _print_tables(cells: Sequence[Cell], peers: Sequence[str], card: Any) -> Non
                 table.add_row(*_row(cell))
         out.print()
         out.print(table, width=max(out.width, 120), crop=False)
-    copy = "one-thread copy" if card is None else "copy on the card"
+    copy = "one-thread copy" if gpu is None else "copy on the GPU"
     out.print(f"\ncopy: GB/s of a {copy}. ratio: the best peer's time over ours.")
     for each in summarize(cells):
         out.print(

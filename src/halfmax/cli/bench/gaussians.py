@@ -1,4 +1,4 @@
-"""Times `gaussians.chi2`: on the CPU against JAX's gradient of the dense formula, on a card against itself."""
+"""Times `gaussians.chi2`: on the CPU against JAX's gradient of the dense formula, on a GPU float16 against float32."""
 
 import math
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from halfmax.cli.bench.timing import median_times
 from halfmax.core.formats import Array
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
-"""On a derivative's error, relative to the largest of its kind."""
+"""The error allowed in each gradient, relative to that gradient's largest entry, by compute format."""
 JUDGED_IMAGES = 100
-LEAST_IMAGES_ON_A_CARD = 64
+MIN_IMAGES_ON_A_GPU = 64
 """One patch would measure only the launches."""
 
 
@@ -30,7 +30,7 @@ class Scene:
 
     @property
     def pairs(self) -> int:
-        """Of a pixel and a Gaussian, whether within the cutoff or not."""
+        """The number of (pixel, Gaussian) pairs, whether within the cutoff or not."""
         return self.images * self.side**2 * self.sources * self.gaussians_per_source
 
     def make(self, seed: int) -> tuple[Array, ...]:
@@ -62,32 +62,32 @@ class Race:
     pairs: int
     seconds: dict[str, float]
     errors: dict[str, float]
-    """The largest in any derivative, relative to the largest of its kind."""
+    """The largest error in any gradient, relative to that gradient's largest entry."""
 
     @property
     def is_accurate(self) -> bool:
         return all(self.errors[name] <= tolerance for name, tolerance in TOLERANCES.items())
 
 
-def measure(scene: Scene, seed: int, card: Any = None, with_jax: bool = True) -> Race:
-    if card is not None:
-        scene = replace(scene, images=max(scene.images, LEAST_IMAGES_ON_A_CARD))
+def measure(scene: Scene, seed: int, gpu: Any = None, with_jax: bool = True) -> Race:
+    if gpu is not None:
+        scene = replace(scene, images=max(scene.images, MIN_IMAGES_ON_A_GPU))
     arrays = given = scene.make(seed)
-    if card is not None:
+    if gpu is not None:
         import torch
 
-        given = tuple(torch.from_numpy(each).to(card) for each in arrays)
+        given = tuple(torch.from_numpy(each).to(gpu) for each in arrays)
     calls = {name: partial(_ours, given, name) for name in TOLERANCES}
     contenders: dict[str, Callable[[], Any]] = {**calls, **({"jax": _jax(arrays)} if with_jax else {})}
 
     judged = min(scene.images, JUDGED_IMAGES if scene.sources == 1 else 1)
     expected = gaussians.reference.chi2(*(each[:judged] for each in arrays))[1:4]
     errors = {name: _error([each[:judged] for each in call()], expected) for name, call in contenders.items()}
-    return Race(scene.name, scene.images, scene.pairs, median_times(contenders, rivals=()), errors)
+    return Race(scene.name, scene.images, scene.pairs, median_times(contenders, peers=()), errors)
 
 
 def _ours(arrays: tuple[Any, ...], compute: str) -> Any:
-    """On a card too, this returns only once the work is done."""
+    """On a GPU too, this returns only once the work is done."""
     return gaussians.chi2(*arrays, compute=compute)[1:4]
 
 

@@ -13,37 +13,37 @@ from halfmax.cli.info import environment
 
 
 def bench_gaussians(device: str, seed: int, quick: bool, as_json: bool) -> None:
-    card = None if device == "cpu" else _card(device)
-    with_jax = card is None and "jax" in installed_peers()
+    gpu = None if device == "cpu" else _find_gpu(device)
+    with_jax = gpu is None and "jax" in installed_peers()
     scenes = gaussians.QUICK_SCENES if quick else gaussians.SCENES
     races: list[gaussians.Race] = []
     with progress_bar() as progress:
         bar = progress.add_task("", total=len(scenes))
         for scene in scenes:
             progress.update(bar, completed=len(races), description=scene.name, refresh=True)
-            races.append(gaussians.measure(scene, seed, card, with_jax))
+            races.append(gaussians.measure(scene, seed, gpu, with_jax))
 
     facts = environment() | {"device": device}
     if as_json:
         print_json({"environment": facts, "gaussians": [asdict(each) for each in races]})
     else:
         out = console()
-        out.print(device if card else f"{facts['cpu']}, {facts['target']}, {facts['threads']} threads")
+        out.print(device if gpu else f"{facts['cpu']}, {facts['target']}, {facts['threads']} threads")
         slower, faster = ("jax", "float32") if with_jax else ("float32", "float16")
         out.print(_table(races, slower, faster))
         out.print(f"\nMilliseconds for chi2 and its gradient. ratio: {slower} over {faster}.")
         out.print("errors: of the gradient in float32 and float16, relative to its largest entry.")
-        if card is None and not with_jax:
+        if gpu is None and not with_jax:
             out.print("JAX is not installed, so there is no peer: install halfmax with its [peers] extra.")
     if not all(each.is_accurate for each in races):
         raise typer.Exit(1)
 
 
-def _card(device: str) -> Any:
+def _find_gpu(device: str) -> Any:
     import torch
 
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    accepted = ["cpu", "cuda", *cards] if cards else ["cpu"]
+    names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    accepted = ["cpu", "cuda", *names] if names else ["cpu"]
     if device not in accepted:
         raise ValueError(f"--device is {device!r}; PyTorch sees: {', '.join(accepted)}")
     return torch.device(device)

@@ -1,22 +1,15 @@
 """What is timed: shapes, and the data that fills them."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-import halfmax
 from halfmax.core.arguments import Shape, reduced_axes
-from halfmax.core.formats import Array, Format
-from halfmax.verify.arrays import as_numpy, as_tensor
+from halfmax.core.formats import Array
 
 DATA = ("normal", "causal", "shifted")
 """Normal with deviation 3; the same under a causal -inf mask; the same minus 100."""
-
-LOSSES = ("cross_entropy", "log_prob_and_entropy")
-"""The ops whose second input is each row's target."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +58,7 @@ GRID = (
     Workload("instance", (128, 32, 150, 150), (1, 2, 3)),
 )
 CALL_COST = Workload("call", (1, 1000), (1,))
-"""Nearly all overhead, so it stays out of the means."""
+"""Measures the fixed cost of a call, so it is left out of the geometric means."""
 
 
 def fresh_workloads(count: int, seed: int) -> list[Workload]:
@@ -89,26 +82,3 @@ def own_workload(name: str, logits: Array, axis: int) -> Workload:
     if logits.size == 0 or logits.ndim == 0:
         raise ValueError(f"{name} has shape {logits.shape}; there must be rows of logits to time")
     return Workload(name, logits.shape, reduced_axes(axis, logits.ndim), "own", logits)
-
-
-def inputs_for(
-    op: str, logits: Array, axis: int, stored: Format, seed: int, with_gradient: bool, card: Any = None
-) -> Sequence[Array]:
-    with np.errstate(over="ignore"):
-        first = np.array(logits, stored.dtype, order="C")
-    if op in LOSSES:
-        rows = first.shape[:axis] + first.shape[axis + 1 :]
-        target = np.random.default_rng(seed + 1).integers(first.shape[axis], size=rows)
-        is_masked = np.take_along_axis(logits, np.expand_dims(target, axis), axis).squeeze(axis) == -np.inf
-        return [first, np.where(is_masked, 0, target)]
-    if op.endswith("_backward"):
-        first = forward_result(op.removesuffix("_backward"), first, axis, card)
-    elif not with_gradient:
-        return [first]
-    # One stretch of random numbers, repeated: drawing them all would take longer than the timing.
-    noise = np.random.default_rng(seed + 1).standard_normal(min(first.size, 1_000_003)).astype(stored.dtype)
-    return [first, np.resize(noise, first.shape)]
-
-
-def forward_result(op: str, x: Array, axis: int, card: Any) -> Array:
-    return as_numpy(getattr(halfmax, op)(x if card is None else as_tensor(x).to(card), axis), op)

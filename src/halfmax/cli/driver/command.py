@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from halfmax.cli import gpus as cards
+from halfmax.cli import gpus
 from halfmax.cli.driver import commands, launches
 from halfmax.cli.driver.commands import Command
 from halfmax.cli.driver.stream import SEED
@@ -29,7 +29,7 @@ def driver(
     """
     if device != "cpu" and accumulate is not None:
         raise ValueError(f"--accumulate is emulated on the CPU, but --device is {device!r}")
-    card = None if device == "cpu" else cards.find_card(device)
+    gpu = None if device == "cpu" else gpus.find_card(device)
     narrow = require_format(accumulate, "--accumulate", KERNEL_FORMATS) if accumulate is not None else None
     if log:
         overrides = commands.parse_flags(words or [])
@@ -45,8 +45,7 @@ def driver(
             print(f"MIOpenDriver {text}")
         print(f"PRNG seed: {SEED}")
         passed = [
-            _report(command, outcome, "CPU" if card is None else "GPU")
-            for outcome in launches.run(command, narrow, card)
+            _report(command, outcome, "CPU" if gpu is None else "GPU") for outcome in launches.run(command, narrow, gpu)
         ]
         failed += not all(passed)
     if log:

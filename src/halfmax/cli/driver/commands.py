@@ -1,4 +1,4 @@
-"""MIOpenDriver's words, from a command line or from an application's log."""
+"""Parsing MIOpenDriver's arguments, from a command line or from an application's log."""
 
 import math
 import re

@@ -12,13 +12,14 @@ import numpy as np
 
 import halfmax
 from halfmax import reference
-from halfmax.cli import gpus as cards
+from halfmax.cli import gpus
 from halfmax.cli.driver.commands import Command
 from halfmax.cli.driver.stream import Stream
 from halfmax.core.formats import FLOAT32, FLOAT64, Array, Format, widen
 from halfmax.core.memory import require_memory
 from halfmax.verify.arrays import as_numpy, as_tensor
 
+OPS_BY_ALGORITHM = [("softmax", "softmax_backward")] * 2 + [("log_softmax", "log_softmax_backward")]
 OLD_KERNEL_LANES = 256
 PIECE = 1 << 17
 JUDGE_BYTES_PER_ELEMENT = 160
@@ -37,7 +38,7 @@ class Outcome:
     direction: str
     kernel_seconds: float
     wall_seconds: float
-    """With the refilling of the destination between launches."""
+    """The kernel's time plus that of resetting the output before each launch."""
     verdict: Verdict | None
 
 
@@ -49,10 +50,10 @@ def check_fits(command: Command, accumulate: Format | None) -> None:
     require_memory(arrays * math.prod(command.shape) * command.stored.itemsize + piece, sizes)
 
 
-def run(command: Command, accumulate: Format | None = None, card: Any = None) -> Iterator[Outcome]:
+def run(command: Command, accumulate: Format | None = None, gpu: Any = None) -> Iterator[Outcome]:
     """With `accumulate`, MIOpen's old kernel is emulated in place of ours, with its sum in that format."""
-    launch = partial(_launch, command, accumulate, card)
-    op, stream = "log_softmax" if command.algorithm == 2 else "softmax", Stream()
+    launch = partial(_launch, command, accumulate, gpu)
+    (forward, backward), stream = OPS_BY_ALGORITHM[command.algorithm], Stream()
 
     def draw(low: float, high: float) -> Array:
         return stream.draw(command.shape, command.stored, low, high)
@@ -60,29 +61,29 @@ def run(command: Command, accumulate: Format | None = None, card: Any = None) ->
     x = draw(0, 1)
     dy = draw(-0.0005, 0.0005) if command.forw != 1 else x
     y = draw(-0.6, 0.6) if command.forw == 2 else np.empty_like(x)
-    # What the destinations hold is drawn last, which leaves the inputs as MIOpenDriver has them.
+    # The outputs' old values, for beta, are drawn last, so that the inputs equal MIOpenDriver's.
     if command.forw != 2:
-        yield launch("Forward", op, [x], y, draw(0.25, 0.75) if command.beta else None)
+        yield launch("Forward", forward, [x], y, draw(0.25, 0.75) if command.beta else None)
     if command.forw != 1:
         prior = draw(0.00025, 0.00075) if command.beta else None
-        yield launch("Backward", f"{op}_backward", [y, dy], x, prior)
+        yield launch("Backward", backward, [y, dy], x, prior)
 
 
 def _launch(
     command: Command,
     accumulate: Format | None,
-    card: Any,
+    gpu: Any,
     direction: str,
     op: str,
     inputs: Sequence[Array],
     out: Array,
     prior: Array | None,
 ) -> Outcome:
-    count = command.iter if command.time or command.wall else 1  # Untimed, more would only repeat the first.
-    if card is None:
+    count = command.iter if command.time or command.wall else 1  # Repeats matter only for timing.
+    if gpu is None:
         times = [_time_on_cpu(command, accumulate, op, inputs, out, prior) for _ in range(count)]
     else:
-        times = _times_on_card(command, card, count, op, inputs, out, prior)
+        times = _times_on_gpu(command, gpu, count, op, inputs, out, prior)
     verdict = _judge(command, op, inputs, out, prior) if command.verify else None
     kernel_seconds, wall_seconds = (statistics.fmean(each) for each in zip(*(times[1:] or times), strict=True))
     return Outcome(direction, kernel_seconds, wall_seconds, verdict)
@@ -91,7 +92,7 @@ def _launch(
 def _time_on_cpu(
     command: Command, accumulate: Format | None, op: str, inputs: Sequence[Array], out: Array, prior: Array | None
 ) -> tuple[float, float]:
-    """The seconds of the kernel, and those with the refilling."""
+    """The seconds that the kernel takes, without and with resetting the output."""
     before = time.perf_counter()
     out[...] = np.nan if prior is None else prior  # NaN shows an element that the kernel left unwritten.
     start = time.perf_counter()
@@ -105,19 +106,19 @@ def _time_on_cpu(
     return end - start, end - before
 
 
-def _times_on_card(
-    command: Command, card: Any, count: int, op: str, inputs: Sequence[Array], out: Array, prior: Array | None
+def _times_on_gpu(
+    command: Command, gpu: Any, count: int, op: str, inputs: Sequence[Array], out: Array, prior: Array | None
 ) -> list[tuple[float, float]]:
     out[...] = np.nan if prior is None else prior
-    held, *tensors = (as_tensor(each).to(card) for each in (out, *inputs))
+    held, *tensors = (as_tensor(each).to(gpu) for each in (out, *inputs))
     result = held.clone()
     call = partial(getattr(halfmax, op), *tensors, 1, out=result, alpha=command.alpha, beta=command.beta)
-    call()  # It compiles, which a graph cannot record.
-    replay, times = cards.recorded(call), []
+    call()  # The first call compiles, which a CUDA graph cannot record.
+    replay, times = gpus.recorded(call), []
     for _ in range(count):
         before = time.perf_counter()
         result.copy_(held)
-        times.append((cards.seconds_on_card(replay), time.perf_counter() - before))
+        times.append((gpus.seconds_on_card(replay), time.perf_counter() - before))
     out[...] = as_numpy(result, "the result")
     return times
 

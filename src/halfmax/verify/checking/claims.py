@@ -8,7 +8,7 @@ import numpy as np
 from halfmax.core.arguments import as_integer
 
 LONGEST = 73728
-"""Past float16's largest value, and a multiple of most block sizes."""
+"""A row of this many ones overflows a float16 sum. It is also a multiple of most block sizes."""
 
 AWKWARD = (
     *(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 100, 127, 128, 129),

@@ -22,7 +22,7 @@ NEGLIGIBLE = -60.0
 class Inquiry:
     subject: Subject
     widths: list[int]
-    """Ascending. A probe removes those that its fault spoils, so that no later probe blames another cause."""
+    """Ascending. A probe removes the widths at which it found a fault, so that no later probe blames another cause."""
     layouts: tuple[str, ...]
     rng: np.random.Generator
     findings: dict[str, Finding] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Inquiry:
     errors: list[WidthError] = field(default_factory=list)
     first_out_of_bounds: Trial | None = None
     garbled_widths: set[int] = field(default_factory=set)
-    """Where ordinary rows came back grossly wrong."""
+    """The widths at which ordinary rows were grossly wrong."""
 
     @property
     def op(self) -> Op:
@@ -44,7 +44,7 @@ class Inquiry:
         return self.subject.run(self.inputs_for(logits))
 
     def inputs_for(self, logits: Array) -> Inputs:
-        """With a random upstream gradient, whose mean is not 0 so that its sum matters."""
+        """The op's inputs for these logits. Any upstream gradient is random, with mean 1 so that its sum matters."""
         return self.op.from_logits(logits, self.rng.normal(1, 2, logits.shape))
 
     def nearest_widths(self, *targets: int, least: int = 2) -> list[int]:

@@ -8,11 +8,11 @@ import numpy as np
 from halfmax.core.formats import Array
 
 SPARE = 4096
-"""Elements after each input, so that a kernel that reads too far stays within memory that is ours."""
+"""Spare elements after each input, so that a kernel that reads past the end does not crash."""
 
 
 class Placement(NamedTuple):
-    """Counted in elements."""
+    """Strides and offset, in elements."""
 
     row_stride: int
     column_stride: int

@@ -28,7 +28,7 @@ class Library:
         return view(memory, shape, placement)
 
     def scope(self, dtype: Format) -> AbstractContextManager[Any]:
-        """What must hold while the kernel runs on this format."""
+        """The context in which the kernel is called, for any setting that this format needs."""
         return nullcontext()
 
 

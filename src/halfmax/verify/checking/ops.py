@@ -1,11 +1,11 @@
 """All that the checker knows about each op.
 
-Every op is one sum over a row and then a finisher. A probe chooses the terms of that sum, and reads from the
-result which sum the kernel used, so the same probe serves every op.
+Every op computes one sum over each row, and then its results from that sum. A probe chooses the sum's terms, and
+infers from the result what sum the kernel got. So the same probe serves every op.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -16,7 +16,7 @@ from halfmax.core.formats import Array, Format
 Inputs: TypeAlias = tuple[Array, ...]
 
 GRADIENT_SCALE = 64.0
-"""Lifts the gradients that probes read clear of float16's subnormals."""
+"""Multiplies the probes' upstream gradients, so that the results are not subnormal in float16."""
 
 
 @dataclass(frozen=True)
@@ -34,25 +34,26 @@ class Op:
     sensitivity: Callable[..., Array]
     """(exact, *inputs) -> how far the result moves for each unit of relative error in the terms."""
     exponent_size: Callable[..., Array]
-    """(*inputs) -> the size of what is rounded on its way into an exponential."""
+    """(*inputs) -> the magnitude of the exponents, which scales the cost of rounding them."""
     exp_column: int | None
-    """The result that best shows the error in a row's second exponential; None if the op has none."""
+    """The column of the result that best shows an error in exp(x[1]); None if the op takes no exponential."""
     takes_logits: bool = True
     per_row: bool = False
     shows_sum: bool = True
-    """False if a wrong sum moves the result in more ways than `sum_ratio` can follow."""
+    """False if the result depends on more than one sum, so that `sum_ratio` cannot recover the kernel's."""
     has_target: bool = False
     """Whether the last input holds a class index for each row. No function above is given it."""
+    options: Mapping[str, str] = field(default_factory=dict)
+    """Passed to the reference function."""
 
     def exact(self, *inputs: Array, compute: Format) -> Array:
-        options = {"reduction": "none"} if self.name == "cross_entropy" else {}
-        return getattr(reference, self.name)(*inputs, axis=-1, compute=compute, **options)
+        return getattr(reference, self.name)(*inputs, axis=-1, compute=compute, **self.options)
 
     def floats(self, inputs: Inputs) -> Inputs:
         return inputs[:-1] if self.has_target else inputs
 
 
-def _peak(x: Array) -> Array:
+def _row_max(x: Array) -> Array:
     return x.max(axis=-1, keepdims=True)
 
 
@@ -62,7 +63,7 @@ def _total(terms: Array) -> Array:
 
 def _bulk(terms: Array) -> Array:
     """The sum of the large terms. Dividing by it leaves a lone large term at exactly 1."""
-    return _total(np.where(terms >= _peak(terms) / 8, terms, 0))
+    return _total(np.where(terms >= _row_max(terms) / 8, terms, 0))
 
 
 def _finite_size(x: Array) -> Array:
@@ -70,7 +71,7 @@ def _finite_size(x: Array) -> Array:
 
 
 def _row_exponent_size(x: Array) -> Array:
-    return 2 * (np.abs(_peak(x)) + np.log(x.shape[-1]))
+    return 2 * (np.abs(_row_max(x)) + np.log(x.shape[-1]))
 
 
 def _forward(
@@ -85,7 +86,7 @@ def _forward(
         arguments=("x",),
         from_logits=lambda logits, upstream: (logits,),
         from_terms=lambda terms: (np.log(terms),),
-        terms=lambda x: np.exp(x - _peak(x)),
+        terms=lambda x: np.exp(x - _row_max(x)),
         sum_ratio=sum_ratio,
         sensitivity=sensitivity,
         exponent_size=lambda x: _row_exponent_size(x) + (0 if per_row else _finite_size(x)),
@@ -94,14 +95,15 @@ def _forward(
     )
 
 
-def _with_target(op: Op, argument: str) -> Op:
-    """Each row's target is its winner, whose result shows the sum most finely."""
+def _with_target(op: Op, argument: str, **options: str) -> Op:
+    """Each row's target is its largest logit, whose loss is the most sensitive to an error in the sum."""
     return replace(
         op,
         arguments=("logits", argument),
         from_logits=lambda logits, upstream: (logits, logits.argmax(axis=-1)),
         from_terms=lambda terms: (np.log(terms), terms.argmax(axis=-1)),
         has_target=True,
+        options=options,
     )
 
 
@@ -110,11 +112,12 @@ def _probability_terms(terms: Array) -> Inputs:
     return terms / bulk, np.broadcast_to(np.minimum(GRADIENT_SCALE * bulk, 2.0**14), terms.shape)
 
 
+_LOGSUMEXP = _forward("logsumexp", lambda got, exact, x: np.exp(got - exact), per_row=True)
 _TABLE = (
     _forward("softmax", lambda got, exact, x: exact / np.maximum(got, 0), lambda exact, x: exact, 1),
     _forward("log_softmax", lambda got, exact, x: np.exp(exact - got)),
-    _forward("logsumexp", lambda got, exact, x: np.exp(got - exact), per_row=True),
-    _with_target(_forward("cross_entropy", lambda got, exact, x: np.exp(got - exact), per_row=True), "target"),
+    _LOGSUMEXP,
+    _with_target(replace(_LOGSUMEXP, name="cross_entropy"), "target", reduction="none"),
     _with_target(_forward("log_prob", lambda got, exact, x: np.exp(exact - got), per_row=True), "index"),
     replace(
         _forward("entropy", lambda got, exact, x: np.exp(got - exact), lambda exact, x: 1 + exact, per_row=True),

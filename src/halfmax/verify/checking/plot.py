@@ -10,7 +10,7 @@ SMALLEST_SHOWN = 0.05
 
 
 def draw_errors(verdict: Verdict, figure: Any) -> None:
-    """Draw on a figure from `halfmax.plotting.new_figure`."""
+    """Draw on a figure from `halfmax.core.plotting.new_figure`."""
     axes = figure.add_subplot()
     outcome = ", ".join(each.cause for each in verdict.findings) or "no finding"
     axes.set_title(f"{verdict.kernel} as {verdict.op}, {verdict.dtype}\n{outcome}", parse_math=False)

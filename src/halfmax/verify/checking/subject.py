@@ -27,7 +27,7 @@ class Subject:
     def __init__(self, kernel: Callable[..., Any], op: Op, dtype: Format, library: Library) -> None:
         self.kernel, self.op, self.dtype, self.library = kernel, op, dtype, library
         self.judged_as = dtype
-        """The format that results are judged in. A probe narrows it if they carry fewer bits."""
+        """The format that results are judged in. A probe lowers it if they turn out to be rounded to a narrower one."""
         self.returned: Format | None = None
         self.modification: Finding | None = None
         self._memory: list[Any] = []
@@ -54,7 +54,7 @@ class Subject:
                 if self.op.has_target:
                     self._arguments[-1] = self._arguments[-1][:, 0]
             try:
-                # Copied, since the kernel may reuse its buffer; and here, since a device reports errors late.
+                # The kernel may reuse its buffer, so copy it. A GPU raises its errors only at this copy.
                 result = np.array(as_numpy(self.kernel(*self._arguments), "the result"), order="C")
             except Exception as error:
                 raise Refused(f"{example.summary()} raised {type(error).__name__}: {error}", example) from error

@@ -56,7 +56,7 @@ class Trial:
 
     @cached_property
     def allowed(self) -> Array:
-        """The bound: one rounding at the store, an exponential fit for the format, and any order of sum."""
+        """The bound, which allows one final rounding, an exp with 3 bits to spare, and any order of summation."""
         unit = 2.0 ** -working_format(self.format).precision
         terms = np.abs(self.op.terms(*self._wide_inputs))
         total = terms.sum(axis=-1, keepdims=True)
@@ -79,7 +79,7 @@ class Trial:
 
     @cached_property
     def gross_error(self) -> Array:
-        """An error that a coarse store, exponential or short sum stays well within."""
+        """A limit far above what truncation, a coarse exp or a narrow sum of a short row can cause."""
         return np.where(np.isfinite(self.exact), self.allowed + 2 * self.ulp + GROSS * self.sensitivity, 0)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The probes. Each tests what its fault must do, against a control input on which that fault does nothing."""
+"""The probes. Each runs an input that its fault must get wrong, and a control that the fault cannot affect."""
 
 from collections.abc import Callable
 

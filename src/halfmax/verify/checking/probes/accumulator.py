@@ -1,7 +1,7 @@
 """narrow-accumulator, and the measurement of the sum's precision.
 
 A sum of p bits cannot tell 1 + t from 1 when t is under 2**-p. That holds in any order, as long as the two
-terms meet in a narrow variable, so the small term is tried at every distance that lanes may have.
+terms meet in a narrow variable, so the small term is tried at every distance that could be the number of lanes.
 """
 
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from halfmax.verify.checking.trial import Trial, near, working_format
 from halfmax.verify.checking.verdict import Accumulator
 
 MAX_LANES = 1024
-FEWEST_BITS = 4
-"""A sum that loses a larger term than this has not rounded it: it never added it."""
+MIN_BITS = 4
+"""A lost term above 2**-MIN_BITS of the sum is too large for rounding to explain: it was never added."""
 MARGIN = 4
 """A sum counts as narrow when it is this many bits short, so that a sloppy logarithm is not blamed."""
 
@@ -29,17 +29,17 @@ def lost_terms(inquiry: Inquiry) -> None:
         if not visible:
             continue
         position = 1
-        if not _lost(ladder)[FEWEST_BITS - 1 : enough + 1].any():
+        if not _lost(ladder)[MIN_BITS - 1 : enough + 1].any():
             position = _position_that_is_lost(inquiry, width, min(visible[-1], enough)) or 1
             ladder = ladder if position == 1 else _ladder(inquiry, width, position, enough)
         lost = _lost(ladder)
-        lost[: FEWEST_BITS - 1] = False  # Terms this large change the other input of a backward op as well.
+        lost[: MIN_BITS - 1] = False  # Terms this large change the other input of a backward op as well.
         bits = int(lost.argmax())
         if not lost.any():
             inquiry.accumulator = inquiry.accumulator or Accumulator(visible[-1] + 1, at_least=True)
         elif bits > enough:
             inquiry.accumulator = Accumulator(bits, at_least=False)
-        elif bits >= FEWEST_BITS and _small_terms_are_computed(inquiry, bits):
+        elif bits >= MIN_BITS and _small_terms_are_computed(inquiry, bits):
             inquiry.accumulator = Accumulator(bits, at_least=False)
             evidence = (
                 f"a term {np.exp(_small_logit(bits)):.2g} times the first, at element {position}, "
@@ -54,7 +54,7 @@ def long_sums(inquiry: Inquiry) -> None:
     widths = inquiry.nearest_widths(16, 512, 4096, 16411, 2**20)
     if len(widths) < 2 and not inquiry.nearest_widths(2**20, least=2**16):
         return
-    # Unequal terms would also show a fault in the maximum.
+    # With a missed rescale, unequal terms would give a wrong sum at any precision, so use equal ones.
     others = [0.0] * ROWS if "missed-rescale" in inquiry.findings else [0, -0.25, -0.5, -1, -1.25, -1.75]
     drift = None
     for width in widths:
@@ -98,9 +98,9 @@ def _pairs(inquiry: Inquiry, width: int, seconds: Sequence[dict[int, float]]) ->
     return inquiry.on_terms(np.exp(spikes(width, [{0: 0.0}, *({0: 0.0, **each} for each in seconds)])))
 
 
-def _ladder(inquiry: Inquiry, width: int, position: int, most_bits: int) -> Trial:
-    """Row `bits` tests whether the sum has more than that many bits."""
-    return _pairs(inquiry, width, [{position: _small_logit(bits)} for bits in range(1, most_bits + 1)])
+def _ladder(inquiry: Inquiry, width: int, position: int, max_bits: int) -> Trial:
+    """Rows with ever smaller second terms. Row k loses its term if the sum has at most k bits."""
+    return _pairs(inquiry, width, [{position: _small_logit(bits)} for bits in range(1, max_bits + 1)])
 
 
 def _visible(trial: Trial, column: int = 0) -> Array:

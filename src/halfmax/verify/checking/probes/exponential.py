@@ -1,4 +1,4 @@
-"""inexact-exp: rows of two terms, whose sum hides nothing, trace the kernel's exp across its range."""
+"""inexact-exp: in a row [0, t] the sum has one addition, so the result measures the kernel's exp(t)."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def inexact_exp(inquiry: Inquiry) -> None:
         trial = inquiry.on_terms(np.exp(spikes(width, [{0: 0.0, 1: each} for each in arguments])))
         least, greatest = _range(inquiry, trial, column)
         excess = np.fmax(least - factor[1], factor[0] - greatest)
-        # Flushing small results is the store's doing.
+        # A small result that is 0 was flushed by the final conversion, which is no fault of exp.
         excess[(trial.got[:, column] == 0) & inquiry.op.takes_logits] = 0
         if (excess > 0).sum() >= 3 and _resembles_exp(inquiry, trial, column, arguments, sum(factor) / 2):
             row = int(np.nanargmax(excess))
@@ -44,7 +44,7 @@ def _range(inquiry: Inquiry, trial: Trial, column: int) -> tuple[Array, Array]:
 
 
 def _common_factor(inquiry: Inquiry, width: int) -> tuple[float, float] | None:
-    """The range of the one factor that explains all rows that need only exp(0); None if no factor does."""
+    """Bounds on a constant factor in the results of rows that need only exp(0); None if their errors differ."""
     if inquiry.op.takes_logits:
         controls = [inquiry.on_logits(level_rows(each, [0.0] * ROWS)) for each in inquiry.widths[:5]]
     else:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from halfmax.verify.checking.inquiry import ROWS, Inquiry, level_rows, spikes
-from halfmax.verify.checking.probes.tail import TALL
+from halfmax.verify.checking.probes.tail import HUGE_LOGIT
 from halfmax.verify.checking.trial import GROSS, first, near
 
 OFFSETS = (24.0, -24.0, 120.0, -120.0, 1000.0, -1000.0, 30000.0, -30000.0)
@@ -13,15 +13,15 @@ GAP = 32.0
 
 
 def missed_rescale(inquiry: Inquiry) -> None:
-    """Terms far below the maximum add nothing, unless they keep the weight that they had before it came."""
+    """Terms far below the maximum add nothing, unless an online softmax fails to rescale its earlier sum."""
     if not inquiry.op.takes_logits:
         return
     for width in inquiry.nearest_widths(2, 5, 17, 65, 257, 1025, 4097, 16411, 2**20):
-        # The high rows are for a maximum that starts from 0, and the low ones for a kernel without any.
-        peaks = np.repeat([8.0, 8.0 + GAP], 3)
+        # Two heights: the high rows work if the running maximum starts at 0, the low ones if there is no shift.
+        maxima = np.repeat([8.0, 8.0 + GAP], 3)
         positions = [0, width - 1, width // 2] * 2
-        rows = [{position: peak} for position, peak in zip(positions, peaks, strict=True)]
-        trial = inquiry.on_logits(spikes(width, rows, peaks[:, None] - GAP))
+        rows = [{position: top} for position, top in zip(positions, maxima, strict=True)]
+        trial = inquiry.on_logits(spikes(width, rows, maxima[:, None] - GAP))
         least = trial.ratio_range()[0]
         for row in (1, 2, 4, 5):
             column = trial.column(positions[row])
@@ -29,7 +29,7 @@ def missed_rescale(inquiry: Inquiry) -> None:
             counted = least[row, column]
             # Blocks or lanes that are merged without rescaling count nearly every term, in either order.
             merged = width / 16 < counted < 1.1 * width
-            if counted > 1.5 and (right_when_first or (merged and _flat_row_holds(inquiry, width, peaks[row]))):
+            if counted > 1.5 and (right_when_first or (merged and _flat_row_holds(inquiry, width, maxima[row]))):
                 evidence = (
                     f"logits {GAP:g} below the maximum still count: "
                     f"the sum of a row of {width} is {trial.ratio[row, column]:.4g} times too large"
@@ -70,10 +70,10 @@ def no_max_shift(inquiry: Inquiry) -> None:
 
 def _overflows_on_spike(inquiry: Inquiry, width: int) -> bool:
     """A shift by the mean or by the first element survives an offset, but not this."""
-    trial = inquiry.on_logits(spikes(width, [{0: TALL}, {1: TALL}] * (ROWS // 2), 0.0))
+    trial = inquiry.on_logits(spikes(width, [{0: HUGE_LOGIT}, {1: HUGE_LOGIT}] * (ROWS // 2), 0.0))
     for row in (0, 1):
         if not np.isfinite(trial.got[row, trial.column(row)]):
-            evidence = f"a logit {TALL:g} above the others overflows, so the shift is not the maximum"
+            evidence = f"a logit {HUGE_LOGIT:g} above the others overflows, so the shift is not the maximum"
             inquiry.report("no-max-shift", evidence, trial, row, trial.column(row))
             return True
     return False

@@ -1,7 +1,7 @@
 """padding-in-sum: terms from beyond the row's end.
 
-Constant rows leave a running maximum nothing to do, so a sum that is too large must have extra terms. Very
-negative rows make lanes of 0 loom large, and a high row after a low one does the same for the next row's.
+A constant row never raises the running maximum, so if its sum is too large, it has extra terms. Padding with 0
+dominates the sum of a very negative row, and so does reading on into a higher row that follows it.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from halfmax.verify.checking.trial import Trial, near
 LEVELS = (-6.0, -6.0, 3.0, -12.0, 0.0, 0.0)
 HIGH_ROW, LEVEL_ROW = 2, 4
 EXACT_COUNT = 256
-"""Even bfloat16 counts this far. On longer rows, rounding alone can inflate a narrow sum, up to twofold."""
+"""Even bfloat16 adds this many ones exactly. On longer rows, rounding alone can inflate a narrow sum, up to twofold."""
 
 
 def padding_in_sum(inquiry: Inquiry) -> None:
@@ -29,7 +29,7 @@ def padding_in_sum(inquiry: Inquiry) -> None:
             inflated[width] = trial, int(np.where(rows, trial.ratio[:, 0], 0).argmax())
 
     for width, (trial, row) in inflated.items():
-        # A wrong formula inflates sums too, but it neither heals on a longer row nor spares high rows.
+        # To rule out a wrong formula, require a longer row that is right, or a high row that is far less wrong.
         if widest_right > width or trial.ratio[row, 0] > 3 * trial.ratio[HIGH_ROW, 0] > 2:
             evidence = (
                 f"the sum of a constant row of {width} is {trial.ratio[row, 0]:.4g} times too large "

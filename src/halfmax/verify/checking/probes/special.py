@@ -11,7 +11,7 @@ WIDTHS = (2, 3, 8, 17, 64, 129, 513, 1024, 4097, 2**20)
 
 
 def masked_block(inquiry: Inquiry) -> None:
-    """With one live element, every other block and lane is wholly masked, whatever its size."""
+    """With one unmasked element, every other block and lane is wholly masked, whatever its size."""
     for width in inquiry.nearest_widths(*WIDTHS):
         logits = spikes(width, [{-1: 0.0}, {0: 0.0}, {width // 2: 0.0}, {0: 0.0, -1: 0.0}, {}, {}], -np.inf)
         logits[4, width // 2 :] = logits[5, : width // 2] = 0
@@ -30,7 +30,7 @@ def lost_nan(inquiry: Inquiry) -> None:
         for argument, name in enumerate(inquiry.op.arguments[: -1 if inquiry.op.has_target else None]):
             inputs = [np.array(each) for each in inquiry.inputs_for(inquiry.rng.normal(size=(ROWS, width)))]
             if inquiry.op.takes_logits:
-                # A maximum that skips NaN takes these rows for fully masked ones.
+                # If the maximum ignores NaN, as fmax does, these rows look fully masked and the NaN is lost.
                 inputs[argument][ROWS // 2 :] = -np.inf
             positions = np.resize([0, width // 2, width - 1], ROWS)
             inputs[argument][np.arange(ROWS), positions] = np.copysign(np.nan, np.resize([1, -1], ROWS))
@@ -68,7 +68,7 @@ def policies(inquiry: Inquiry) -> None:
 def _note_tiny_results(inquiry: Inquiry, width: int) -> None:
     working = working_format(inquiry.subject.dtype)
     if inquiry.subject.dtype == FLOAT16:
-        return  # Both kinds of result are too small for float16.
+        return  # The results tested below underflow in float16 anyway.
     below_last_bit = -(working.precision + 8) * np.log(2)
     subnormal = (working.min_exponent - 3) * np.log(2)
     backgrounds = np.resize([below_last_bit - np.log(width), subnormal], (ROWS, 1))

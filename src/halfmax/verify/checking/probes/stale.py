@@ -9,7 +9,7 @@ from halfmax.verify.checking.trial import Trial, first
 
 
 def unwritten_rows(inquiry: Inquiry) -> None:
-    """Whole rows that are old or were never written. Reads an early column, which no tail reaches."""
+    """Finds whole rows that were never written. It reads an early column, which a dropped tail cannot affect."""
     (wide,) = inquiry.nearest_widths(4096, least=1)
     (narrow,) = inquiry.nearest_widths(128, least=1)
     for rows in (1, 7):
@@ -20,7 +20,7 @@ def unwritten_rows(inquiry: Inquiry) -> None:
 
 
 def history(inquiry: Inquiry) -> None:
-    """Any element that depends on the call before, as one does that is skipped when masked or added to."""
+    """Finds elements that depend on the previous call: ones that the kernel skips when masked, or adds to."""
     for width in inquiry.nearest_widths(8, 100, 1024):
         logits = inquiry.rng.normal(size=(3, ROWS, width))
         logits[0, ::2, 1::3] = -np.inf
@@ -60,7 +60,7 @@ def _look_for_skipped_rows(inquiry: Inquiry, rows: int, width: int) -> None:
     trial = inquiry.subject.run(inputs)
     column = trial.column(width // 3)
     wrong = trial.grossly_wrong[:, column]
-    # Reading into the next row also sets the last row apart, but leaves every other row wrong.
+    # If only the last row is right, the kernel reads past each row's end, which is another fault.
     overreads = wrong[0] and wrong[1] and not wrong[-1]
     if wrong.any() and not wrong.all() and not overreads:
         evidence = f"of {rows} identical rows, {wrong.sum()} did not get their result"

@@ -37,7 +37,7 @@ def truncation(inquiry: Inquiry) -> None:
     if sample.size < 100 or not (telling := usable & (shortfall > 0.7) & (shortfall < 1)).any():
         return
     one_sided = np.mean((sample > -0.05) & (sample < 1.05)) > 0.97 and np.mean(sample > 0.6) > 0.25
-    # A narrow sum or a coarse exp blurs the picture, but on short rows it does not move the middle.
+    # A narrow sum spreads the shortfalls out, but on short rows their median stays near 0.5 ULP.
     blurred = "narrow-accumulator" in inquiry.findings and trial.width <= 16
     if one_sided or (blurred and 0.38 < np.median(sample) < 0.62 and sample.std() < 0.8):
         evidence = (
@@ -50,6 +50,6 @@ def truncation(inquiry: Inquiry) -> None:
 def _sample(inquiry: Inquiry) -> Trial | None:
     for width in inquiry.nearest_widths(4):
         rows = max(SAMPLES // width, 256 if inquiry.op.per_row else ROWS)
-        # Falling rows give a running maximum nothing to do.
+        # Descending rows never raise the running maximum, so a missed rescale cannot interfere.
         return inquiry.on_logits(-np.sort(inquiry.rng.uniform(-2, 2, (rows, width))))
     return None

@@ -17,7 +17,7 @@ def ignores_strides(inquiry: Inquiry) -> None:
 
 
 def _compare_with_packed(inquiry: Inquiry, width: int, layout: str) -> None:
-    # Rows differ in level and in their peaks, so that reading the wrong elements shows in any op.
+    # Rows differ in offset and have two large logits, so that reading the wrong elements shows in any op.
     logits = inquiry.rng.normal(size=(ROWS, width)) + np.linspace(-3, 2, ROWS)[:, None]
     logits[:, inquiry.rng.integers(width, size=2)] += 3
     inputs = inquiry.inputs_for(logits)

@@ -42,7 +42,7 @@ def mixed_rows(inquiry: Inquiry) -> None:
     before = inquiry.on_terms(terms)
     terms[:2] = np.exp(3)
     trial = inquiry.on_terms(terms)
-    # Only earlier rows change: padding reads the later ones.
+    # Only the earlier rows were changed, since reading into the next row is another fault, padding-in-sum.
     if trial.grossly_wrong[2, 0] and trial.ratio[2, 0] > 2 * abs(before.ratio[2, 0]):
         evidence = "a row's result depends on the rows before it; is the reduction along the last axis?"
         inquiry.report("wrong-values", evidence, trial, 2, 0)

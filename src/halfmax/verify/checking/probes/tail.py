@@ -7,7 +7,7 @@ import numpy as np
 from halfmax.verify.checking.inquiry import ROWS, Inquiry, level_rows, list_widths, spikes
 from halfmax.verify.checking.trial import Trial, near
 
-TALL = 2000.0
+HUGE_LOGIT = 2000.0
 """So far above the other logits that its exponential overflows even float64."""
 
 
@@ -34,13 +34,13 @@ def dropped_tail(inquiry: Inquiry) -> None:
         inquiry.report(cause, f"{evidence} (seen at {list_widths(list(drops))})", trial, row, column)
         spoiled |= drops.keys()
         if stage == "result":
-            # Uninitialised memory often holds a likely value, left by a call at a neighbouring width.
+            # An unwritten element can look right, if an earlier call left a similar value there. So test again.
             spoiled |= {each for each in widths if not _stores_last(inquiry, each)}
         if stage == "sum" and any(each.position < width - 1 for width, each in drops.items()):
-            # A lost lane can hide between the positions that were tried.
+            # A whole SIMD lane may be lost, which the few positions tried can miss: distrust all longer rows.
             spoiled |= {each for each in widths if each > min(drops)}
     if spoiled:
-        # A row shorter than one block is all tail, which looks like no more than garbage.
+        # A row shorter than one block is dropped whole, which gives garbage that no later probe can explain.
         inquiry.drop_widths(spoiled | {1} | {each for each in inquiry.widths if _is_all_tail(inquiry, each)})
 
 
@@ -86,7 +86,7 @@ def _from_maximum(inquiry: Inquiry, width: int) -> Drop | None:
     """A maximum that misses an element does no harm until that element overflows."""
     if not inquiry.op.takes_logits or width < 3:
         return None
-    rows = [{0: TALL}, {1: TALL}, {-1: TALL}, {0: 3.0}, {-1: 3.0}, {}]
+    rows = [{0: HUGE_LOGIT}, {1: HUGE_LOGIT}, {-1: HUGE_LOGIT}, {0: 3.0}, {-1: 3.0}, {}]
     trial = inquiry.on_logits(spikes(width, rows, 0.0))
     last = trial.column(-1)
     overflows = np.isfinite(trial.got[:2]).all() and not np.isfinite(trial.got[2, last])
@@ -96,7 +96,7 @@ def _from_maximum(inquiry: Inquiry, width: int) -> Drop | None:
 
 
 def _at_every_width(drops: dict[int, Drop], widths: list[int]) -> bool:
-    """A store that falls short whatever the row's length is not a matter of block sizes."""
+    """Whether the last element is unwritten at every row length, so that no block size can be the cause."""
     tried = [each for each in widths if each > 2]
     starts_right = all(near(drop.trial.got[0, 0] / drop.trial.exact[0, 0]) for drop in drops.values())
     return len(drops) == len(tried) >= 16 and starts_right
