@@ -76,6 +76,30 @@ def assert_masks_hide_anything(shape, functions=gaussians):
     assert not any(np.any(each) for each in functions.chi2(*parameters, data, 0 * ierr))
 
 
+UNITS = [(1, 1), (1e-20, 1), (1e-28, 1e28), (1e-39, 1e31), (1e20, 1e-30), (1e-9, 1e9), (1e25, 1e-25), (1e25, 1)]
+UNITS += [(1, 1e-50), (1, 1e50), (1e-140, 1), (1e140, 1), (1e-280, 1e280), (1e280, 1e-280), (1e150, 1e-250)]
+"""Of the flux, data and background; and of ierr."""
+
+
+def assert_any_units(compute, functions=gaussians):
+    """One scene as an image in each pair of units, so that some images need rescaling and their neighbours do not."""
+    flux, mean, cov = mixture((3,), (12, 14))
+    model = reference.render(flux, mean, cov, (12, 14))
+    data, ierr = observed(model)
+    ierr[3, 4], data[3, 4] = 0, np.nan
+    unit, weight = np.array(UNITS).T
+    images = unit[:, None, None] * data, weight[:, None, None] * ierr
+    found = functions.chi2(unit[:, None] * flux, mean, cov, *images, background=unit / 4, compute=compute)
+    plain, both = reference.chi2(flux, mean, cov, data, ierr, background=0.25), unit * weight
+    for image, scales in enumerate(zip(both**2, both * weight, both**2, both**2, both * weight, strict=True)):
+        expected = plain._make(each * scale for each, scale in zip(plain, scales, strict=True))
+        assert_chi2_close(plain._make(each[image] for each in found), expected, compute)
+
+    unit = np.array([1e-39, 1e-37, 1e-20, 1, 1e36])
+    found = functions.render(unit[:, None] * flux, mean, cov, (12, 14), compute=compute)
+    assert_close(found, unit[:, None, None] * model, MODEL_ERROR[compute], (1, 2))
+
+
 def with_fault(name, index, value):
     """The arguments of `chi2` for 2 x 2 images of 3 Gaussians, with one entry replaced."""
     arguments = dict(zip(["flux", "mean", "cov"], mixture((2, 2, 3), (5, 6)), strict=True))
@@ -93,11 +117,11 @@ FAULTS = [
     ("cov", (0, 0, 1), 1e200 * np.eye(2), r"cov\[0, 0, 1\] .* major-axis sigma"),
     ("cov", (0, 0, 1), [[2, 0], [1, 2]], r"cov\[0, 0, 1\] .* symmetric"),
     ("flux", (1, 1, 2), np.nan, r"flux\[1, 1, 2\] is nan"),
-    ("flux", (1, 1, 2), -1e40, r"flux\[1, 1, 2\] is -1e\+40"),
+    ("flux", (1, 1, 2), -np.inf, r"flux\[1, 1, 2\] is -inf"),
     ("mean", (1, 1, 0, 0), np.inf, r"mean\[1, 1, 0\] .* finite"),
     ("mean", (1, 1, 0, 1), np.nan, r"mean\[1, 1, 0\] .* finite"),
     ("data", (0, 1, 4, 5), np.nan, r"data\[0, 1, 4, 5\] is nan; .* ierr = 0"),
-    ("data", (0, 1, 4, 5), 1e30, "too large for float32"),
+    ("data", (0, 1, 4, 5), 1e200, "too large for float64"),
     ("ierr", (1, 0, 0, 0), np.nan, r"ierr\[1, 0, 0, 0\] is nan"),
     ("ierr", (1, 0, 0, 0), np.inf, r"ierr\[1, 0, 0, 0\] is inf"),
     ("ierr", (1, 0, 3, 2), -999, r"ierr\[1, 0, 3, 2\] is -999"),

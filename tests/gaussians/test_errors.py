@@ -11,7 +11,7 @@ ONE = {"flux": [1.0], "mean": [[1.0, 2.0]], "cov": [np.eye(2)]}
 @pytest.mark.parametrize(("name", "index", "value", "message"), FAULTS)
 def test_a_bad_value_is_named_with_its_index(name, index, value, message):
     arguments = with_fault(name, index, value)
-    for functions in [gaussians] if "float32" in message else [gaussians, reference]:
+    for functions in [gaussians] if "float64" in message else [gaussians, reference]:
         with pytest.raises(ValueError, match=message):
             functions.chi2(**arguments)
     if name in ONE:

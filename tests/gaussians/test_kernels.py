@@ -14,10 +14,9 @@ from support import assert_same_bits
 
 from halfmax import gaussians
 from halfmax.backends.cpu.jit.machine_code import assembly
-from halfmax.backends.cpu.jit.recipe import Recipe
 from halfmax.backends.cpu.targets import TARGETS
 from halfmax.gaussians import reference
-from halfmax.gaussians.cpu import job, launch
+from halfmax.gaussians.cpu import launch, layout
 
 
 @pytest.mark.parametrize("compute", COMPUTES)
@@ -45,7 +44,7 @@ def test_random_problems(leading, count, shape, sigmas, pixel, cutoff, seed):
 
 def test_a_row_wider_than_a_tile():
     flux, mean, cov = mixture((6,), (3, 4200), (1, 3))
-    mean[:2, 0] = job.MAX_TILE_COLUMNS - 0.3, 4199
+    mean[:2, 0] = layout.MAX_TILE_COLUMNS - 0.3, 4199
     assert_follows_reference((flux, mean, cov), (3, 4200))
 
 
@@ -57,12 +56,32 @@ def test_the_cutoff_keeps_pixels_on_it_and_leaves_zeros_beyond(compute):
 
 
 @pytest.mark.parametrize("compute", COMPUTES)
-@pytest.mark.parametrize("unit", [1e-28, 1e-9, 1e25])
-def test_any_flux_unit(compute, unit):
-    flux, mean, cov = mixture((3,), (20, 20))
-    data, ierr = observed(reference.render(flux, mean, cov, (20, 20)))
-    arguments = flux * unit, mean, cov, data * np.float64(unit), ierr / np.float64(unit)
-    assert_chi2_close(gaussians.chi2(*arguments, compute=compute), reference.chi2(*arguments), compute)
+def test_any_units(compute):
+    scenes.assert_any_units(compute)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("flux", "data", "ierr"), [(1e-20, 0, 1), (0, 1e-42, 1), (0, 1, 1e-42), (1e-60, 0, 1), (1, 1e30, 1)]
+)
+def test_chi2_far_from_1(dtype, flux, data, ierr):
+    """The second Gaussian is bright but outside the image, so it must not set the scale."""
+    gaussian = [flux, 1e-5], [[0.7, 7.1], [900, 900]], [2 * np.eye(2)] * 2
+    arguments = *gaussian, np.full((9, 9), data, dtype), np.array(ierr, dtype)
+    assert_chi2_close(gaussians.chi2(*arguments), reference.chi2(*arguments))
+
+
+def test_a_model_beyond_float32_is_infinite_only_where_it_must_be():
+    arguments = [1e42], [[4, 4]], [np.eye(2)], (9, 20)
+    found, exact = gaussians.render(*arguments), reference.render(*arguments)
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(found, exact.astype("float32"), rtol=1e-4)
+
+
+@pytest.mark.parametrize("angle", [0.02, 0.7, 1.55])
+def test_a_long_thin_gaussian_far_from_its_centre(angle):
+    mean = 20.3 + 9000 * np.array([np.cos(angle), np.sin(angle)])
+    assert_follows_reference(([1e6], [mean], [scenes.covariances(1e4, 0.9, angle)]), (40, 40))
 
 
 @pytest.mark.parametrize("compute", COMPUTES)
@@ -148,6 +167,7 @@ def test_threads_and_batches_change_no_bit(threads, monkeypatch, counts, shape, 
     threads(1)
     expected = results()
     monkeypatch.setattr(launch, "MAX_WORKSPACE_BYTES", 1 << 18)
+    launch._launches.cache_clear()
     for count, chosen in [(2, slice(None)), (5, slice(None)), (3, slice(1, 2))]:
         threads(count)
         with ThreadPoolExecutor(2) as callers:
@@ -158,12 +178,12 @@ def test_threads_and_batches_change_no_bit(threads, monkeypatch, counts, shape, 
 
 @pytest.mark.parametrize(("counts", "shape"), [((540,), (256, 256)), ((20_000, 1), (9, 9))])
 def test_a_patch_and_a_pile_of_stamps_each_have_tasks_for_every_thread(threads, monkeypatch, counts, shape):
-    headers, pack = [], launch.HEADER.pack
-    monkeypatch.setattr(launch, "HEADER", type("Spy", (), {"pack": lambda *all: headers.append(all) or pack(*all)}))
+    workloads, build_plan = [], launch.build_plan
+    monkeypatch.setattr(launch, "build_plan", lambda *given: workloads.append(given[1]) or build_plan(*given))
+    launch._launches.cache_clear()
     threads(8)
     gaussians.chi2(*mixture(counts, shape), np.zeros((*counts[:-1], *shape), "float32"), 1.0)
-    for header in map(launch.Header._make, headers[-2:]):
-        assert min(header.useful_threads, header.units // header.units_per_task) >= 16
+    assert min(min(each.useful_threads, each.units // each.units_per_task) for each in workloads[-2:]) >= 16
 
 
 def test_time_goes_only_to_pixels_in_a_box_and_not_masked(threads):
@@ -185,6 +205,6 @@ def test_time_goes_only_to_pixels_in_a_box_and_not_masked(threads):
 
 @pytest.mark.parametrize(("name", "compute"), [("avx512", "float32"), ("neon", "float16")])
 def test_other_targets_compile_with_no_call_to_a_runtime_helper(name, compute):
-    code = assembly(Recipe("halfmax.gaussians.cpu.kernels.schedule.build", TARGETS[name], compute))
+    code = assembly(launch.recipe(compute, TARGETS[name]))
     assert not any(helper in code for helper in ("__extend", "__trunc", "__gnu_", "fmaf", "numba_"))
     assert {"avx512": "zmm", "neon": "fcvtn"}[name] in code

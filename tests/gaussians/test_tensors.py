@@ -40,6 +40,17 @@ def test_gradients_follow_the_upstream(loss, dtype):
     assert_chi2_close(gaussians.Chi2(value.detach(), *unscaled), EXPECTED)
 
 
+@pytest.mark.parametrize("unit", [1e-60, 1.0, 1e30])
+def test_the_gradient_of_render_in_any_units(unit):
+    flux, mean, cov, _ = leaves()
+    upstream = -2 * IERR**2 * (DATA - 0.5 - reference.render(*PARAMETERS, SHAPE))
+    scales = np.array([1e-39, 3e38 / abs(upstream).max()])
+    model = gaussians.render(flux * unit, mean, cov, SHAPE)
+    gradients = torch.autograd.grad(model, (flux, mean, cov), torch.from_numpy((upstream.T * scales).T).float())
+    for found, expected in zip(gradients, EXPECTED[1:4], strict=True):
+        assert_close((found.numpy().T / scales).T / unit, expected, 1e-4)
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 def test_torch_func_and_torch_compile(loss):
     flux, *others = (each.detach() for each in leaves())

@@ -27,7 +27,7 @@ def card(monkeypatch):
     def render(flux, *others, **options):
         return gaussians.render(on_card(flux), *others, **options).cpu().numpy()
 
-    monkeypatch.setattr(tensors, "_on_cpu", None if HAS_CARD else tensors._on_card)
+    monkeypatch.setattr(tensors, "_on_cpu", None if HAS_CARD else tensors._on_gpu)
     with card_or_interpreter():
         yield SimpleNamespace(render=render, chi2=chi2)
 

@@ -3,6 +3,9 @@
 import sys
 from typing import Any
 
+import numpy as np
+
+from halfmax.gaussians import units
 from halfmax.gaussians.cpu.launch import Cpu
 from halfmax.gaussians.problem import Chi2, checked_options, numpy_problem
 
@@ -41,7 +44,7 @@ def render(
 
         return tensors.render(given, shape, pixel, cutoff, compute)
     problem = numpy_problem(given, shape, checked_options(pixel, cutoff, compute))
-    return problem.restored(Cpu().render(problem))
+    return problem.restored(*units.render(Cpu(), np, problem))
 
 
 def chi2(
@@ -73,7 +76,7 @@ def chi2(
 
         return tensors.chi2(given, pixel, cutoff, compute)
     problem = numpy_problem(given, None, checked_options(pixel, cutoff, compute))
-    return Chi2(*map(problem.restored, Cpu().chi2(problem)))
+    return Chi2(*map(problem.restored, units.chi2(Cpu(), np, problem)))
 
 
 def is_tensor(values: Any) -> bool:

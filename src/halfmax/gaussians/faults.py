@@ -1,10 +1,10 @@
-"""Names what is wrong with a call's values. The kernels only notice that something is, which costs them nothing."""
+"""Names what is wrong with a call's values. The kernels only set a flag, which is much cheaper."""
 
 from typing import NoReturn
 
 import numpy as np
 
-from halfmax.core.formats import FLOAT32, Array
+from halfmax.core.formats import Array
 from halfmax.gaussians import rules
 from halfmax.gaussians.problem import Problem
 
@@ -12,7 +12,7 @@ from halfmax.gaussians.problem import Problem
 def explain(problem: Problem) -> NoReturn:
     """Raise the error for a problem, of NumPy arrays, in which a kernel found a fault."""
     check_values(problem)
-    raise ValueError("ierr * (data - model) or its gradient is too large for float32; check the units of flux and ierr")
+    raise ValueError("chi-square or its gradient is too large for float64; check the units of flux and ierr")
 
 
 def check_values(problem: Problem) -> None:
@@ -24,7 +24,7 @@ def check_values(problem: Problem) -> None:
 
 def _check_gaussians(problem: Problem) -> None:
     flux, mean, cov = problem.flux, problem.mean, problem.cov
-    _require(problem, "flux", abs(flux) <= rules.MAX_FLUX, f"be finite, and at most {rules.MAX_FLUX:g} in size")
+    _require(problem, "flux", np.isfinite(flux), "be finite")
     _require(problem, "mean", np.isfinite(mean).all(-1), "be finite")
     _require(problem, "cov", np.isfinite(cov).all((-2, -1)), "be finite and positive definite")
     xx, xy, yy = cov[..., 0, 0], (cov[..., 0, 1] + cov[..., 1, 0]) / 2, cov[..., 1, 1]
@@ -38,11 +38,10 @@ def _check_gaussians(problem: Problem) -> None:
 
 
 def _check_pixels(problem: Problem) -> None:
-    ierr = problem.ierr.astype(np.float32)
-    _require(problem, "ierr", (ierr >= 0) & (ierr < rules.MAX_IERR), f"be from 0 to {rules.MAX_IERR:g}; 0 masks")
-    _require(problem, "background", abs(problem.background) <= FLOAT32.largest, "be finite in float32")
-    is_usable = np.isfinite(problem.data.astype(np.float32)) | (ierr == 0)
-    _require(problem, "data", is_usable, "be finite in float32, or masked by ierr = 0")
+    ierr, data = problem.ierr.astype(np.float64), problem.data.astype(np.float64)
+    _require(problem, "ierr", (ierr >= 0) & (ierr < np.inf), "be finite and not negative; 0 masks")
+    _require(problem, "background", np.isfinite(problem.background), "be finite")
+    _require(problem, "data", np.isfinite(data) | (ierr == 0), "be finite, or masked by ierr = 0")
 
 
 def _require(problem: Problem, name: str, holds: Array, demand: str) -> None:

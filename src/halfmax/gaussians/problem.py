@@ -36,7 +36,7 @@ class Options(NamedTuple):
 
     @property
     def least_variance(self) -> float:
-        """With room for a covariance that was rounded to float32."""
+        """Slightly below the documented limit, so that rounding a covariance to float32 does not cross it."""
         return rules.LEAST_SIGMA[self.pixel] ** 2 * (1 - 1e-4)
 
     @property
@@ -112,7 +112,7 @@ def as_problem(arrays: Mapping[str, Any], shape: Any, options: Options, broadcas
 
 @lru_cache(maxsize=256)
 def _checked_shapes(shapes: tuple[tuple[str, Shape], ...], image: Shape | None) -> tuple[Shape, dict[str, Shape]]:
-    """The leading axes, and those that follow them in each argument. A fit asks again at every step."""
+    """The leading axes, and those that follow them in each argument. Cached, since a fit repeats its shapes."""
     own = _own_shapes(dict(shapes), image)
     return _leading_shape(dict(shapes)), own
 
@@ -149,7 +149,7 @@ def _leading_shape(shapes: Mapping[str, Shape]) -> Shape:
         whole = np.broadcast_shapes(*leading.values())
     except ValueError:
         whole = None
-    # A background or an ierr that added axes would be a mistake, such as a background image, and a costly one.
+    # `background` and `ierr` may not add axes: a background image would otherwise broadcast to H * W images.
     rank = max(len(axes) for name, axes in leading.items() if name not in ("background", "ierr"))
     if whole is None or len(whole) > rank:
         listed = ", ".join(f"{name} {axes}" for name, axes in leading.items() if axes)

@@ -1,26 +1,43 @@
 """The numbers that define the model and its limits, for the reference and every back end."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 LEVELS = (1, 2, 4, 8)
 """A narrow Gaussian is averaged over this many sub-pixels a side."""
 FADED, RESOLVED = 0.75**2, 0.85**2
-"""Variances, in squared sub-pixels. Between them a level fades into the next, so the model stays smooth."""
+"""Variances, in squared sub-pixels. Between them, a level is blended with the next finer one for smoothness."""
 
 LEAST_SIGMA = {"integrated": 0.1, "point": 0.01}
 MAX_SIGMA = 1e9
 MAX_ASYMMETRY = 0.05
 """Of a covariance, in units of sigma_x * sigma_y: room for rounding and for a finite difference of one entry."""
-MAX_FLUX = 1e32
-MAX_IERR = 1e32
-"""Beyond it, what float32 flushes to zero would count in chi-square."""
+
+SAFE_SMALL, SAFE_LARGE = 2.0**-90, 2.0**100
+"""Between these, float32 sums over an image neither overflow nor lose much to the flush at 2**-126."""
 
 FARTHEST_CUTOFF = 13.0
 """Farther out, a Gaussian of unit height is too small for float32."""
 BINARY = math.sqrt(math.log2(math.e) / 2)
 """exp(-z**2 / 2) is 2 ** -(BINARY * z)**2."""
+
+
+def is_safe_amplitude(peak: Any) -> Any:
+    """Whether float32 can draw a Gaussian with this central value. Like the next, it takes arrays or numbers."""
+    return (peak == 0) | ((abs(peak) > 1 / SAFE_LARGE) & (abs(peak) < SAFE_LARGE))
+
+
+def is_safe_chi2(chi2: Any, max_ierr: Any) -> Any:
+    """Whether an image's float32 results can be trusted. False for NaN.
+
+    Three things must be in range: the squared residuals; data - model, whose size is at least sqrt(chi2) / max_ierr;
+    and the derivative by the model, whose size is about sqrt(chi2) * max_ierr.
+    """
+    square = max_ierr * max_ierr
+    is_weight_safe = (chi2 * square > SAFE_SMALL * SAFE_SMALL) & (chi2 * square < SAFE_LARGE * SAFE_LARGE)
+    return (chi2 > SAFE_SMALL) & (chi2 * SAFE_LARGE * SAFE_LARGE > square) & is_weight_safe
 
 
 def _samples(level: int) -> list[tuple[float, ...]]:

@@ -13,7 +13,7 @@ from halfmax.gaussians.problem import Problem, checked_options, numpy_argument, 
 STEP = 0.01
 """A finite difference changes no mean or covariance by more than this fraction of its Gaussian's size."""
 LEAST_EIGENVALUE = 1e-8
-"""Of the parameters' normalised information. What is below it is lost in float32's rounding."""
+"""Smaller eigenvalues of the normalised Fisher matrix are lost in float32's rounding, and count as 0."""
 
 _COMPUTES = ("float32", "float16")
 _NAMES = ("flux", "mean", "cov", "background")
@@ -59,7 +59,7 @@ def half_precision_shift(
         for compute in _COMPUTES
     )
     exact, rounded = (_off_device(render(flux, mean, cov, shape, compute=each, **settings)) for each in _COMPUTES)
-    # A parameter's shift is the projection of the model's error on a unit vector.
+    # In sigmas, a parameter's shift is the weighted error's dot product with a unit vector, so at most its norm.
     error = problem.ierr.reshape(*problem.leading, *shape).astype(np.float64) * (rounded - exact)
     bound = np.sqrt((error**2).sum((-2, -1)))
     if jacobian is None:

@@ -2,7 +2,7 @@
 """`render` and `chi2` on PyTorch tensors, with their first derivatives."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import ml_dtypes
@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halfmax.backends.cpu.runtime.interface import Plan
+from halfmax.backends.cpu.runtime.thread_pool import word_at
 from halfmax.core.arguments import not_real, refuse_masked_array
 from halfmax.core.extras import import_extra
 from halfmax.core.formats import Array
 from halfmax.frontends.torch.launch import run
+from halfmax.gaussians import units
 from halfmax.gaussians.cpu.launch import Cpu
 from halfmax.gaussians.faults import explain
 from halfmax.gaussians.problem import (
@@ -30,7 +33,7 @@ from halfmax.gaussians.problem import (
 
 
 def _never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, but only once the compiler is there, since importing it takes seconds."""
+    """`torch.compiler.disable`, applied only once something else has imported Dynamo, which takes seconds."""
     disabled = None
 
     def call(*arguments: Any) -> Any:
@@ -70,7 +73,7 @@ def _problem(given: Mapping[str, Any], shape: Any, options: Options) -> Problem:
     if others:
         raise ValueError(f"the tensors must share a device: {', '.join(f'{n} is on {d}' for n, d in devices.items())}")
     if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"the tensors are on {device}; accepted: the CPU, or a CUDA or ROCm card")
+        raise ValueError(f"the tensors are on {device}; accepted: the CPU, or a CUDA or ROCm GPU")
     tensors = {name: _tensor(each, name, device) for name, each in given.items()}
     return as_problem(tensors, shape, options, torch.broadcast_to)
 
@@ -93,29 +96,35 @@ def _tensor(values: Any, name: str, device: Any) -> Tensor:
     return values.float() if values.is_floating_point() and values.itemsize == 1 else values
 
 
-def _compute(op: str, problem: Problem, *more: Tensor) -> Any:
-    return (_on_card if problem.flux.is_cuda else _on_cpu)(op, problem, *more)
+def _compute(function: Callable[..., Sequence[Any]], problem: Problem, *more: Tensor) -> tuple[Tensor, ...]:
+    """Call one of the functions in `units` with the back end for the problem's device."""
+    return (_on_gpu if problem.flux.is_cuda else _on_cpu)(function, problem, *more)
 
 
-def _on_cpu(op: str, problem: Problem, *more: Tensor) -> Any:
-    results = getattr(Cpu(torch.get_num_threads, run), op)(_in_numpy(problem), *map(as_numpy, more))
-    return tuple(map(torch.from_numpy, results)) if isinstance(results, tuple) else torch.from_numpy(results)
+def _on_cpu(function: Callable[..., Sequence[Any]], problem: Problem, *more: Tensor) -> tuple[Tensor, ...]:
+    results = function(Cpu(torch.get_num_threads, _run_on_team), np, _mapped(as_numpy, problem), *map(as_numpy, more))
+    return tuple(map(torch.from_numpy, results))
 
 
-def _on_card(op: str, problem: Problem, *more: Tensor) -> Any:
+def _on_gpu(function: Callable[..., Sequence[Any]], problem: Problem, *more: Tensor) -> tuple[Tensor, ...]:
     import_extra("triton", "gpu")
     from halfmax.gaussians.gpu.launch import Gpu
 
     with torch.cuda.device_of(problem.flux):
-        return getattr(Gpu(_explain), op)(problem, *more)
+        return tuple(function(Gpu(_explain), torch, _mapped(Tensor.detach, problem), *map(Tensor.detach, more)))
+
+
+def _run_on_team(plan: Plan, scalars: bytes, *arrays: Array) -> None:
+    # In NumPy's C ABI the data pointer follows the object header. Asking `.ctypes` for it takes far longer.
+    run(plan, scalars, *[word_at(id(each) + object.__basicsize__).value for each in arrays])
 
 
 def _explain(problem: Problem) -> NoReturn:
-    explain(_in_numpy(problem))
+    explain(_mapped(as_numpy, problem))
 
 
-def _in_numpy(problem: Problem) -> Problem:
-    return Problem._make(as_numpy(each) if isinstance(each, Tensor) else each for each in problem)
+def _mapped(convert: Callable[[Tensor], Any], problem: Problem) -> Problem:
+    return Problem._make(convert(each) if isinstance(each, Tensor) else each for each in problem)
 
 
 def _by_field(**gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -125,7 +134,7 @@ def _by_field(**gradients: Tensor) -> tuple[Tensor | None, ...]:
 class _Render(torch.autograd.Function):
     @staticmethod
     def forward(*fields: Any) -> Tensor:
-        return _compute("render", Problem(*fields))
+        return _compute(units.render, Problem(*fields))[0]
 
     @staticmethod
     def setup_context(ctx: Any, fields: Any, output: Tensor) -> None:
@@ -143,7 +152,7 @@ class _Chi2(torch.autograd.Function):
 
     @staticmethod
     def forward(*fields: Any) -> Any:
-        return _compute("chi2", Problem(*fields))
+        return _compute(units.chi2, Problem(*fields))
 
     @staticmethod
     def setup_context(ctx: Any, fields: Any, outputs: Any) -> None:
@@ -183,4 +192,4 @@ class _Final(torch.autograd.Function):
 class _PullBack(_Final):
     @staticmethod
     def forward(d_model: Tensor, *fields: Any) -> Any:
-        return _compute("pull_back", Problem(*fields), d_model)
+        return _compute(units.pull_back, Problem(*fields), d_model)

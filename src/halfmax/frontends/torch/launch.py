@@ -61,13 +61,13 @@ def launch(
     if plan is None:
         return out.fill_(result_of_nothing(op))
     second_address, mask_address = 0 if second is None else second.data_ptr(), 0 if mask is None else mask.data_ptr()
-    run(plan, first.data_ptr(), second_address, mask_address, out.data_ptr())
+    run(plan, b"", first.data_ptr(), second_address, mask_address, out.data_ptr())
     return out
 
 
-def run(plan: Plan, *addresses: int) -> None:
+def run(plan: Plan, scalars: bytes, *addresses: int) -> None:
     threads = torch.get_num_threads() if plan.wants_workers else 1
-    run_on_addresses(plan, b"", threads, _start_team, *addresses)
+    run_on_addresses(plan, scalars, threads, _start_team, *addresses)
 
 
 @lru_cache(maxsize=4096)

@@ -90,7 +90,7 @@ def _launch(request: ScoreRequest, inputs: Sequence[Any], gradient_dtype: Any, c
     layouts = tuple([None if each is None else (each.shape, each.stride(), each.dtype) for each in inputs])
     call, shape, strides, dtype = _prepare(request, layouts, gradient_dtype)
     results = [inputs[0].new_empty_strided(shape, strides, dtype=dtype) for _ in range(count)]
-    run(call.plan, *call.by_slot([each.data_ptr() for each in (*inputs, *results) if each is not None]))
+    run(call.plan, b"", *call.by_slot([each.data_ptr() for each in (*inputs, *results) if each is not None]))
     return results
 
 

@@ -1,150 +1,155 @@
 """Runs a problem of NumPy arrays: allocates its results, and shares its work among the threads."""
 
+import struct
 from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from halfmax.backends.cpu.jit.loader import function_address
 from halfmax.backends.cpu.jit.recipe import Recipe
-from halfmax.backends.cpu.runtime.interface import SCRATCH_BYTES, Plan, Workload, build_plan
-from halfmax.backends.cpu.runtime.thread_pool import word_at
+from halfmax.backends.cpu.runtime.interface import SCRATCH_BYTES, Plan, Workload, build_plan, record_struct
+from halfmax.backends.cpu.runtime.launch import run_on_arrays
+from halfmax.backends.cpu.runtime.thread_pool import POOL
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import Target, current_target
 from halfmax.core.formats import KERNEL_FORMATS, Array
 from halfmax.core.layouts import ceil_div
 from halfmax.core.memory import require_memory
-from halfmax.frontends.numpy.rows import run_plan
-from halfmax.gaussians import rules
-from halfmax.gaussians.cpu import job as layout
-from halfmax.gaussians.cpu.job import CHI2, GRADIENTS, PREPARE, PULL_BACK, RENDER, TILES, Job, Share, Source
-from halfmax.gaussians.faults import explain
-from halfmax.gaussians.problem import Problem
-from halfmax.ops.softmax import get_num_threads
+from halfmax.gaussians import faults, rules
+from halfmax.gaussians.cpu import layout
+from halfmax.gaussians.cpu.layout import CHI2, GRADIENTS, PREPARE, PULL_BACK, RENDER, TILES, Args, Operands
+from halfmax.gaussians.problem import Options, Problem
 
-# Tuning, on which results do not depend. Work is counted in pairs of a pixel and a Gaussian.
+# These affect only speed. Work is counted in evaluations of one Gaussian at one pixel.
 WORK_PER_PIXEL, WORK_PER_GAUSSIAN = 2, 300
 WORK_PER_TASK, WORK_PER_THREAD = 1 << 14, 1 << 15
 UNITS_PER_THREAD = 8
-LEAST_TILE_STRIPS = 2
+MIN_TILE_STRIPS = 2
 MAX_WORKSPACE_BYTES = 1 << 23
-"""Images are taken in batches of this size, or one by one."""
-CHECKED_FROM_BYTES = 1 << 28
+"""Images are taken in batches whose workspaces fit in this, or else one by one."""
+MIN_CHECKED_BYTES = 1 << 28
 
 _READABLE = {each.dtype.type for each in KERNEL_FORMATS}
 
 
 class Cpu(NamedTuple):
-    """By default on the pool's own workers."""
+    """A `units.Backend`, which by default runs on the pool's own workers."""
 
-    threads: Callable[[], int] = get_num_threads
-    run: Callable[[Any], None] = run_plan
+    threads: Callable[[], int] = lambda: POOL.threads
+    run: Callable[..., None] = run_on_arrays
+    explain: Callable[[Problem], NoReturn] = faults.explain
 
-    def render(self, problem: Problem) -> Array:
+    def render(self, problem: Problem) -> tuple[Array, ...]:
         _require_room(problem, 4 * len(problem.flux) * problem.height * problem.width)
         model = np.empty((len(problem.flux), problem.height, problem.width), np.float32)
-        self._run(problem, RENDER, {"model": model}, {})
-        return model
+        return model, self._run(problem, RENDER, {"model": model}, {})
 
     def chi2(self, problem: Problem) -> tuple[Array, ...]:
         _require_room(problem, 0)
         images = len(problem.flux)
         results = {"value": np.empty(images), **_new_gradients(problem), "d_background": np.empty(images)}
         arrays = results | {"background": _packed(problem.background)}
-        self._run(problem, CHI2, arrays, {"data": problem.data, "weights": problem.ierr})
-        return tuple(results.values())
+        return *results.values(), self._run(problem, CHI2, arrays, {"weights": problem.ierr, "data": problem.data})
 
     def pull_back(self, problem: Problem, d_model: Array) -> tuple[Array, ...]:
         results = _new_gradients(problem)
         self._run(problem, PULL_BACK, results, {"weights": d_model})
         return tuple(results.values())
 
-    def _run(self, problem: Problem, op: int, arrays: dict[str, Array], sources: dict[str, Array]) -> None:
-        images, gaussians = problem.flux.shape
-        work = problem.height * problem.width * (gaussians + WORK_PER_PIXEL) + WORK_PER_GAUSSIAN * (gaussians + 1)
-        threads = min(self.threads(), images * work // WORK_PER_THREAD)
-        wanted_units = UNITS_PER_THREAD * threads if threads > 1 else 1
-
-        # The kernel gets only addresses, so these names keep the arrays alive.
-        faults, sources = np.zeros(2, np.int64), {name: _readable(each) for name, each in sources.items()}
-        arrays = arrays | {name: _packed(getattr(problem, name)) for name in ("flux", "mean", "cov", "origin")}
-        arrays |= {name: _describe(each) for name, each in sources.items()}
-        arrays |= {"faults": faults, "samples": rules.SAMPLES}
-        job = _job(problem, op, wanted_units, {name: _address(each) for name, each in arrays.items()})
-        kernel = Recipe("halfmax.gaussians.cpu.kernels.schedule.build", current_target(), problem.options.compute)
-        launch = _Launcher(kernel, job, work, self.run)
-
-        steps = [PREPARE, TILES] if op == RENDER else [PREPARE, TILES, GRADIENTS]
-        if images >= wanted_units and job.workspace_bytes <= SCRATCH_BYTES - layout.WORKSPACE_AT:
-            launch(sum(steps), range(images), 0, 1)
-        else:
-            batch = max(1, min(images, MAX_WORKSPACE_BYTES // job.workspace_bytes))
-            _require_room(problem, job.workspace_bytes)
-            workspace = np.empty(batch * job.workspace_bytes + 64, np.uint8)
-            aligned = -(-_address(workspace) // 64) * 64
-            for first in range(0, images, batch):
-                for step in steps:
-                    pieces = job.bands * job.tiles_across if step == TILES else min(gaussians, 4 * wanted_units)
-                    launch(step, range(first, min(first + batch, images)), aligned, max(1, pieces))
-        if faults[layout.BAD_GAUSSIAN] or (op == CHI2 and faults[layout.BAD_NUMBER]):
-            explain(problem)
+    def _run(self, problem: Problem, mode: int, arrays: dict[str, Array], sources: dict[str, Array]) -> Array:
+        """Returns the flags of the images to redo."""
+        target, flags = current_target(), np.zeros(1 + len(problem.flux), np.int64)
+        sources = {name: _readable(each) for name, each in sources.items()}
+        described = [struct.pack("4q", _reader(target, each.dtype), *each.strides) for each in sources.values()]
+        inputs = {name: _packed(getattr(problem, name)) for name in ("flux", "mean", "cov", "origin")}
+        arrays = {"flags": flags, "samples": rules.SAMPLES, **inputs, **sources, **arrays}
+        shape = (*problem.flux.shape, problem.height, problem.width)
+        size, launches = _launches(target, mode, problem.options, shape, self.threads(), (*arrays, "workspaces"))
+        _require_room(problem, size)
+        workspaces = np.empty(size, np.uint8)
+        for first_image, plan in launches:
+            self.run(plan, struct.pack("q", first_image) + b"".join(described), *arrays.values(), workspaces)
+        if flags[0]:
+            self.explain(problem)
+        return flags[1:]
 
 
-class _Launcher(NamedTuple):
-    kernel: Recipe
-    job: Job
-    work_per_image: int
-    run: Callable[[Plan], None]
+@lru_cache(maxsize=64)
+def _launches(
+    target: Target, mode: int, options: Options, shape: tuple[int, ...], threads: int, operands: tuple[str, ...]
+) -> tuple[int, list[tuple[int, Plan]]]:
+    """The bytes of workspace to allocate, and the plans to run in turn, each with the index of its first image."""
+    images, gaussians, height, width = shape
+    image_work = height * width * (gaussians + WORK_PER_PIXEL) + WORK_PER_GAUSSIAN * (gaussians + 1)
+    threads = min(threads, images * image_work // WORK_PER_THREAD)
+    wanted_units = UNITS_PER_THREAD * threads if threads > 1 else 1
+    args = _args(target, mode, options, shape, wanted_units)
 
-    def __call__(self, steps: int, images: range, workspace: int, units_per_image: int) -> None:
-        job = self.job
-        per_unit = (ceil_div(count, units_per_image) for count in (job.gaussians, job.bands * job.tiles_across))
-        share = Share(steps, images.start, workspace, units_per_image, *per_unit)
-        work = 1 + WORK_PER_GAUSSIAN * job.gaussians // 10 if steps == PREPARE else self.work_per_image
+    @cache
+    def plan(steps: int, count: int, units_per_image: int, uses_scratch: bool) -> Plan:
+        work = 1 + WORK_PER_GAUSSIAN * gaussians // 10 if steps == PREPARE else image_work
         workload = Workload(
-            useful_threads=max(1, len(images) * work // WORK_PER_THREAD),
-            units=len(images) * units_per_image,
+            units=count * units_per_image,
             units_per_task=ceil_div(WORK_PER_TASK * units_per_image, work),
+            useful_threads=max(1, count * work // WORK_PER_THREAD),
         )
-        self.run(build_plan(self.kernel, workload, layout.SHARE.pack(*share) + layout.JOB.pack(*job), ()))
+        own = args._replace(steps=steps, units_per_image=units_per_image, uses_scratch=uses_scratch)
+        slots = map(Operands._fields.index, operands)
+        return build_plan(recipe(options.compute, target), workload, record_struct(Args).pack(*own), slots)
+
+    steps = [PREPARE, TILES] if mode == RENDER else [PREPARE, TILES, GRADIENTS]
+    if images >= wanted_units and args.workspace_bytes <= SCRATCH_BYTES - layout.WORKSPACE_AT:
+        return 0, [(0, plan(sum(steps), images, 1, True))]
+    # The images are too few or too large for one thread each, so all threads share each step.
+    batch = max(1, min(images, MAX_WORKSPACE_BYTES // args.workspace_bytes))
+    tiles, groups = max(1, args.bands * args.tiles_across), max(1, min(gaussians, 4 * wanted_units))
+    return batch * args.workspace_bytes + 64, [
+        (first, plan(step, min(batch, images - first), tiles if step == TILES else groups, False))
+        for first in range(0, images, batch)
+        for step in steps
+    ]
 
 
-def _job(problem: Problem, op: int, wanted_units: int, addresses: dict[str, int]) -> Job:
-    (images, gaussians), vector_bytes = problem.flux.shape, current_target().vector_bytes
-    bands, strips = ceil_div(problem.height, layout.BAND_ROWS), ceil_div(4 * problem.width, vector_bytes)
-    widest = 4 * layout.MAX_TILE_COLUMNS // vector_bytes
-    tile_strips = max(LEAST_TILE_STRIPS, min(widest, strips, images * bands * strips // wanted_units))
-    piece_bytes = (min(problem.height, layout.BAND_ROWS) + layout.BLOCK_ROWS - 1) * vector_bytes
-    kept_pieces = 0 if op == RENDER else bands * strips
+def recipe(compute: str, target: Target) -> Recipe:
+    return Recipe("halfmax.gaussians.cpu.kernels.schedule.build", target, compute)
+
+
+def _args(target: Target, mode: int, options: Options, shape: tuple[int, ...], wanted_units: int) -> Args:
+    images, gaussians, height, width = shape
+    bands, strips = ceil_div(height, layout.BAND_ROWS), ceil_div(4 * width, target.vector_bytes)
+    max_strips = 4 * layout.MAX_TILE_COLUMNS // target.vector_bytes
+    tile_strips = max(MIN_TILE_STRIPS, min(max_strips, strips, images * bands * strips // wanted_units))
+    piece_bytes = (min(height, layout.BAND_ROWS) + layout.BLOCK_ROWS - 1) * target.vector_bytes
+    kept_pieces = 0 if mode == RENDER else bands * strips
     table_at = gaussians * layout.BOX_BYTES
-    notes_at = table_at + gaussians * layout.ENTRY_BYTES
-    weights_at = 64 * (1 + (notes_at + kept_pieces * layout.NOTE_BYTES) // 64)
-    return Job(
-        op=op,
+    pieces_at = table_at + gaussians * layout.ENTRY_BYTES
+    weights_at = 64 * (1 + (pieces_at + kept_pieces * layout.PIECE_BYTES) // 64)
+    return Args(
+        mode=mode,
         gaussians=gaussians,
-        height=problem.height,
-        width=problem.width,
+        height=height,
+        width=width,
         bands=bands,
         strips=strips,
         tile_strips=tile_strips,
         tiles_across=ceil_div(strips, tile_strips),
         piece_bytes=piece_bytes,
         table_at=table_at,
-        notes_at=notes_at,
+        pieces_at=pieces_at,
         weights_at=weights_at,
         workspace_bytes=weights_at + kept_pieces * piece_bytes,
-        integrates=problem.options.pixel == "integrated",
-        reach=problem.options.reach,
-        least_variance=problem.options.least_variance,
-        **addresses,
+        integrates=options.pixel == "integrated",
+        reach=options.reach,
+        least_variance=options.least_variance,
     )
 
 
 def _require_room(problem: Problem, image_bytes: int) -> None:
-    """Beside the images, a packed copy of each Gaussian and its derivatives."""
-    needed = image_bytes + 28 * problem.cov.size + 32 * len(problem.flux)
-    if needed >= CHECKED_FROM_BYTES:
+    """Check for `image_bytes`, plus a contiguous copy of the Gaussians and their derivatives."""
+    needed = image_bytes + 28 * problem.cov.size + 40 * len(problem.flux)
+    if needed >= MIN_CHECKED_BYTES:
         require_memory(needed, f"the shape {(*problem.leading, problem.height, problem.width)}")
 
 
@@ -161,16 +166,7 @@ def _readable(images: Array) -> Array:
     return images if images.dtype.kind in "iu" or images.dtype.type in _READABLE else images.astype(np.float64)
 
 
-def _describe(images: Array) -> Array:
-    return np.array(Source(_reader(current_target(), images.dtype), _address(images), *images.strides), np.int64)
-
-
 @cache
 def _reader(target: Target, dtype: np.dtype[Any]) -> int:
     storage = Storage(dtype.name, dtype.itemsize, not dtype.isnative)
     return function_address(Recipe("halfmax.gaussians.cpu.kernels.reader.build", target, storage), "read_piece")
-
-
-def _address(array: Array) -> int:
-    """The data pointer follows the object's header, as NumPy's C ABI lays down. `.ctypes` takes far longer."""
-    return word_at(id(array) + object.__basicsize__).value

@@ -1,14 +1,9 @@
-"""The kernels' view of the records in `job`, and of where they lie."""
+"""The kernels' view of the records in `layout`."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from halfmax.backends.cpu.jit.functions import kernel
 from halfmax.backends.cpu.simd.records import record_reader
-from halfmax.backends.cpu.simd.system import write_word
-from halfmax.gaussians.cpu.job import Blend, Box, Gaussian, Job, Note, Share, Source
-
-Spec: TypeAlias = Any
-"""One of the classes in `spec`, whose attributes are compile-time constants."""
+from halfmax.gaussians.cpu.layout import Args, Blend, Box, Gaussian, Operands, Piece, Source
 
 
 class Sample(NamedTuple):
@@ -21,14 +16,14 @@ class Sample(NamedTuple):
 
 
 class Image(NamedTuple):
+    """The image that is being worked on: its index, and the addresses of all that belongs to it."""
+
     number: int
     workspace: int
+    redo_flag: int
+    sources: int
+    operands: Operands
 
 
-share_at, job_at, source_at, sample_at = map(record_reader, (Share, Job, Source, Sample))
-box_at, gaussian_at, blend_at, note_at = map(record_reader, (Box, Gaussian, Blend, Note))
-
-
-@kernel
-def note_fault(job: Job, kind: int) -> None:
-    write_word(job.faults + 8 * kind, 1)
+args_at, operands_at, source_at, sample_at = map(record_reader, (Args, Operands, Source, Sample))
+box_at, gaussian_at, blend_at, piece_at = map(record_reader, (Box, Gaussian, Blend, Piece))

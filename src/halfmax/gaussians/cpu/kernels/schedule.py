@@ -1,54 +1,60 @@
 """The kernel's entry point, as the thread pool calls it."""
 
-import math
-
-from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.jit.functions import Kernel, kernel
 from halfmax.backends.cpu.runtime.interface import Task
-from halfmax.backends.cpu.simd.records import read_float, record_reader, write_record
-from halfmax.gaussians.cpu.job import BAD_NUMBER, CHI2, GRADIENTS, PREPARE, SHARE_BYTES, TILES, WORKSPACE_AT, Job
+from halfmax.backends.cpu.simd.records import record_reader, write_record
+from halfmax.backends.cpu.simd.system import read_constant, write_word
+from halfmax.backends.cpu.targets import Target
+from halfmax.gaussians import rules
+from halfmax.gaussians.cpu.kernels.config import Config
 from halfmax.gaussians.cpu.kernels.gradient import differentiate
-from halfmax.gaussians.cpu.kernels.records import Image, Spec, job_at, note_at, note_fault, share_at
-from halfmax.gaussians.cpu.kernels.spec import MixturesSpec
+from halfmax.gaussians.cpu.kernels.records import Image, args_at, operands_at, piece_at
 from halfmax.gaussians.cpu.kernels.table import prepare
 from halfmax.gaussians.cpu.kernels.tiles import do_tile
+from halfmax.gaussians.cpu.layout import CHI2, GRADIENTS, PREPARE, TILES, WORKSPACE_AT, Args
 
-task_at = record_reader(Task)
+_task_at, _is_safe_chi2 = record_reader(Task), kernel(rules.is_safe_chi2)
 
 
-def build(compute, target):
-    return [work], MixturesSpec(compute, target)
+def build(compute: str, target: Target) -> tuple[list[Kernel], Config]:
+    return [work], Config(compute, target)
 
 
 @kernel
-def work(spec: Spec, task_address: int) -> None:
-    task = task_at(task_address, 0)
-    share, job, scratch = share_at(task.args, 0), job_at(task.args + SHARE_BYTES, 0), task.scratch
+def work(config: Config, task_address: int) -> None:
+    """A unit is an equal share of one image's Gaussians and of its tiles."""
+    task = _task_at(task_address, 0)
+    args, operands = args_at(task.args, 0), operands_at(task.operands, 0)
+    tiles, shares = args.bands * args.tiles_across, args.units_per_image
+    gaussians_each, tiles_each = -(-args.gaussians // shares), -(-tiles // shares)
     for unit in range(task.first_unit, task.end_unit):
-        place, part = divmod(unit, share.units_per_image)
-        workspace = share.workspace + place * job.workspace_bytes if share.workspace else scratch + WORKSPACE_AT
-        image = Image(share.first_image + place, workspace)
-        first, end = part * share.gaussians_per_unit, min((part + 1) * share.gaussians_per_unit, job.gaussians)
-        if share.steps & PREPARE:
+        in_batch, share = divmod(unit, shares)
+        number, workspace = read_constant(task.scalars) + in_batch, task.scratch + WORKSPACE_AT
+        if not args.uses_scratch:
+            workspace = ((operands.workspaces + 63) & -64) + in_batch * args.workspace_bytes
+        image = Image(number, workspace, operands.flags + 8 * (1 + number), task.scalars + 8, operands)
+        first, end = share * gaussians_each, min((share + 1) * gaussians_each, args.gaussians)
+        if args.steps & PREPARE:
             for index in range(first, end):
-                prepare(job, image, index)
-        if share.steps & TILES:
-            end_tile = min((part + 1) * share.tiles_per_unit, job.bands * job.tiles_across)
-            for number in range(part * share.tiles_per_unit, end_tile):
-                do_tile(spec, job, image, number, scratch)
-        if share.steps & GRADIENTS:
+                prepare(args, image, index)
+        if args.steps & TILES:
+            for tile in range(share * tiles_each, min((share + 1) * tiles_each, tiles)):
+                do_tile(config, args, image, tile, task.scratch)
+        if args.steps & GRADIENTS:
             for index in range(first, end):
-                differentiate(spec, job, image, index)
-            if (part == 0) & (job.op == CHI2):
-                _add_up(job, image)
+                differentiate(config, args, image, index)
+            if (share == 0) & (args.mode == CHI2):
+                _add_up_pieces(args, image)
 
 
 @kernel
-def _add_up(job: Job, image: Image) -> None:
-    chi2 = d_background = 0.0
-    for piece in range(job.bands * job.strips):
-        note = note_at(image.workspace + job.notes_at, piece)
-        chi2, d_background = chi2 + note.chi2, d_background + note.d_background
-    write_record(job.value, image.number, (chi2,))
-    write_record(job.d_background, image.number, (d_background,))
-    if not abs(chi2 + d_background + read_float(job.background, image.number)) < math.inf:
-        note_fault(job, BAD_NUMBER)
+def _add_up_pieces(args: Args, image: Image) -> None:
+    chi2 = d_background = max_ierr = 0.0
+    for index in range(args.bands * args.strips):
+        piece = piece_at(image.workspace + args.pieces_at, index)
+        chi2, d_background = chi2 + piece.chi2, d_background + piece.d_background
+        max_ierr = max(max_ierr, piece.max_ierr)
+    write_record(image.operands.value, image.number, (chi2,))
+    write_record(image.operands.d_background, image.number, (d_background,))
+    if not _is_safe_chi2(chi2, max_ierr):
+        write_word(image.redo_flag, 1)
