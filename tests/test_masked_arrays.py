@@ -106,7 +106,7 @@ def test_the_gaussians_point_to_ierr(module, plain, kind):
 
 
 def test_the_checker_does_not_pass_a_kernel_that_returns_one():
-    verdict = hm.check(lambda x: Image(hm.softmax(x), x != x), "softmax", "float16")
+    verdict = hm.check(lambda x: Image(x, x != x), "softmax", "float16", widths=[4])
     assert "Image with a mask" in str(verdict)
 
 

@@ -69,6 +69,10 @@ def test_the_gradient_of_logsumexp_by_a_zero_weight_and_of_an_impossible_row():
     assert not reference.exact_and_bound("logsumexp_gradient", [-np.inf] * 2, 1.0)[0].any()
 
 
+def test_a_uniform_rows_entropy_has_no_gradient():
+    assert not reference.log_prob_and_entropy_backward(np.zeros(6), None, 0, 1).any()
+
+
 def test_any_axes_and_strides():
     x = logits((4, 5, 6), "float64").transpose(2, 0, 1)[::-1]
     exps = np.exp(x)

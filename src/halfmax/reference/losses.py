@@ -32,7 +32,7 @@ class Distribution:
                 rows.compute.round(softcap * np.tanh(angle)),
                 rows.compute.round(np.cosh(angle) ** -2),
             )
-        self.row_max = widen(self.z).max(axis=-1, keepdims=True, initial=-np.inf)
+        self.row_max = rows.max(self.z)
         self.shifted = rows.shifted(self.z, temperature)
         self.log_sum = rows.log_sum(self.shifted)
         self.log_p = self.shifted - self.log_sum
@@ -64,6 +64,10 @@ class Distribution:
 
     def entropy(self) -> Array:
         return -self.weighted_sum(self.p, self.log_p)
+
+    def depth(self) -> Array:
+        """(max - z) / temperature, or 0 where p is 0."""
+        return np.where(self.p == 0, 0, -self.shifted)
 
     def log_prob_gradient(self) -> Array:
         """The gradient of `log_prob` by z / temperature."""
@@ -116,7 +120,7 @@ class CrossEntropy(Distribution):
         self.soft = rows.compute.round((keep * widen(soft) + spread) * widen(weights))
         self.smoothed = self.soft + np.where(self.is_target, self.hard, 0)
         self.count = shares.sum() if reduction == "mean" else 1
-        self.logsumexp = rows.compute.round(self.row_max) + self.log_sum
+        self.logsumexp = self.row_max + self.log_sum
 
     def row_losses(self) -> Array:
         losses = 0 - self.weighted_sum(self.smoothed, self.log_p)
@@ -203,7 +207,7 @@ def log_prob_and_entropy_backward(
 ) -> Array:
     """The gradient by the logits, given those by each row's log-probability and entropy."""
     dist = distribution(logits, index, axis, **options)
-    entropy_gradient = -np.where(dist.p == 0, 0, dist.p * (dist.log_p + dist.entropy()))
+    entropy_gradient = dist.p * (dist.depth() - dist.rows.sum(dist.p * dist.depth()))
     table = dist.column(by_log_prob, "by_log_prob") * dist.log_prob_gradient()
     return dist.by_logits(table + dist.column(by_entropy, "by_entropy") * entropy_gradient)
 
@@ -252,8 +256,7 @@ def _log_prob_and_entropy_backward(
     dist = distribution(logits, index, **options)
     exact = log_prob_and_entropy_backward(logits, index, by_log_prob, by_entropy, **options)
     a, h = np.abs(dist.column(by_log_prob, "by_log_prob")), np.abs(dist.column(by_entropy, "by_entropy"))
-    below = np.where(dist.p == 0, 0, -dist.shifted)
-    depths = below + dist.rows.sum(dist.p * below)
+    depths = dist.depth() + dist.rows.sum(dist.p * dist.depth())
     scale = np.where(h == 0, 0, 2 * (a * np.abs(dist.log_prob_gradient()) + h * dist.p * depths))
     cap_error = dist.p * (_cap_error(dist) * (a + h * (1 + depths)) + h * _entropy_cap_error(dist))
     floor_factor = np.maximum((a + h * MAX_DEPTH) / dist.temperature, 1) * dist.rows.length
