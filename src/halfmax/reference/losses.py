@@ -18,7 +18,17 @@ MAX_DEPTH = 1024
 class Distribution:
     """p = softmax(z / temperature) of the capped logits z. Its arrays have shape (rows, classes) or (rows, 1)."""
 
-    def __init__(self, logits: ArrayLike, axis: int, temperature: float, softcap: Any, formats: Any) -> None:
+    def __init__(
+        self,
+        logits: ArrayLike,
+        index: ArrayLike | None = None,
+        axis: int = -1,
+        *,
+        temperature: float = 1.0,
+        softcap: float | None = None,
+        ignore_index: int = -100,
+        **formats: Unpack[Formats],
+    ) -> None:
         if unknown := formats.keys() - Formats.__annotations__.keys():
             raise TypeError(f"unknown argument {min(unknown)!r}")
         self.axis = loss_arguments.class_axis(axis, loss_arguments.rank_of(logits, "logits"))
@@ -39,16 +49,16 @@ class Distribution:
         self.p, self.not_p = np.exp(self.log_p), -np.expm1(self.log_p)
         self.is_target = np.zeros(self.x.shape, bool)
         self.is_counted = np.ones(self.row_max.shape, bool)
+        if index is not None:
+            self.select(index, "index", ignore_index)
 
-    def select(self, values: ArrayLike | None, argument: str, ignore_index: int) -> "Distribution":
+    def select(self, values: ArrayLike, argument: str, ignore_index: int) -> None:
         """Marks each row's target class, and the rows that `ignore_index` leaves out."""
-        if values is not None:
-            index = loss_arguments.index_array(values, argument)
-            loss_arguments.check_index_shape(argument, index.shape, self.rows.shape, self.axis)
-            loss_arguments.check_index_range(index, self.rows.length, loss_arguments.ignored_index(ignore_index))
-            self.is_counted = index.reshape(-1, 1) != ignore_index
-            self.is_target = (index.reshape(-1, 1) == np.arange(self.rows.length)) & self.is_counted
-        return self
+        index = loss_arguments.index_array(values, argument)
+        loss_arguments.check_index_shape(argument, index.shape, self.rows.shape, self.axis)
+        loss_arguments.check_index_range(index, self.rows.length, loss_arguments.ignored_index(ignore_index))
+        self.is_counted = index.reshape(-1, 1) != ignore_index
+        self.is_target = (index.reshape(-1, 1) == np.arange(self.rows.length)) & self.is_counted
 
     def column(self, values: ArrayLike, argument: str) -> Array:
         """`values`, which is one number or one for each row, in shape (rows, 1)."""
@@ -102,7 +112,7 @@ class CrossEntropy(Distribution):
         **formats: Unpack[Formats],
     ) -> None:
         self.options = options = LossOptions(ignore_index, reduction, label_smoothing, z_loss, softcap).checked()
-        super().__init__(logits, axis, 1.0, softcap, formats)
+        super().__init__(logits, None, axis, softcap=softcap, **formats)
         rows, keep = self.rows, 1 - widen(np.longdouble(options.label_smoothing))
         weights = np.ones(rows.length) if weight is None else arguments.real_array(weight, "weight")
         loss_arguments.check_weight_shape(weights.shape, rows.length)
@@ -166,25 +176,12 @@ def cross_entropy_and_grad(
     return value, loss.gradient(grad_scale)
 
 
-def distribution(
-    logits: ArrayLike,
-    index: ArrayLike | None = None,
-    axis: int = -1,
-    *,
-    temperature: float = 1.0,
-    softcap: float | None = None,
-    ignore_index: int = -100,
-    **formats: Unpack[Formats],
-) -> Distribution:
-    return Distribution(logits, axis, temperature, softcap, formats).select(index, "index", ignore_index)
-
-
 @np.errstate(all="ignore")
 def log_prob_and_entropy(
     logits: ArrayLike, index: ArrayLike | None, axis: int = -1, **options: Any
 ) -> tuple[Array, Array]:
     """It takes the options of `halfmax.log_prob`, and the reference's formats; so do the next three."""
-    dist = distribution(logits, index, axis, **options)
+    dist = Distribution(logits, index, axis, **options)
     return dist.per_row(dist.log_prob()), dist.per_row(dist.entropy())
 
 
@@ -206,7 +203,7 @@ def log_prob_and_entropy_backward(
     **options: Any,
 ) -> Array:
     """The gradient by the logits, given those by each row's log-probability and entropy."""
-    dist = distribution(logits, index, axis, **options)
+    dist = Distribution(logits, index, axis, **options)
     entropy_gradient = dist.p * (dist.depth() - dist.rows.sum(dist.p * dist.depth()))
     table = dist.column(by_log_prob, "by_log_prob") * dist.log_prob_gradient()
     return dist.by_logits(table + dist.column(by_entropy, "by_entropy") * entropy_gradient)
@@ -237,14 +234,14 @@ def _slope_error(dist: Distribution, exact: Array) -> Array:
 
 @bound_of("log_prob", is_widened=True)
 def _log_prob(logits: ArrayLike, index: ArrayLike, **options: Any) -> Terms:
-    dist = distribution(logits, index, **options)
+    dist = Distribution(logits, index, **options)
     exact, cap_error = dist.per_row(dist.log_prob()), dist.rows.sum(np.where(dist.is_target, _cap_error(dist), 0))
     return Terms(exact, 0, dist.rows.length, dist.per_row(cap_error))
 
 
 @bound_of("entropy", is_widened=True)
 def _entropy(logits: ArrayLike, index: ArrayLike | None = None, **options: Any) -> Terms:
-    dist = distribution(logits, index, **options)
+    dist = Distribution(logits, index, **options)
     exact = dist.per_row(dist.entropy())
     return Terms(exact, exact, dist.rows.length * MAX_DEPTH, dist.per_row(_entropy_cap_error(dist)))
 
@@ -253,7 +250,7 @@ def _entropy(logits: ArrayLike, index: ArrayLike | None = None, **options: Any) 
 def _log_prob_and_entropy_backward(
     logits: ArrayLike, index: Any, by_log_prob: Any, by_entropy: Any, **options: Any
 ) -> Terms:
-    dist = distribution(logits, index, **options)
+    dist = Distribution(logits, index, **options)
     exact = log_prob_and_entropy_backward(logits, index, by_log_prob, by_entropy, **options)
     a, h = np.abs(dist.column(by_log_prob, "by_log_prob")), np.abs(dist.column(by_entropy, "by_entropy"))
     depths = dist.depth() + dist.rows.sum(dist.p * dist.depth())

@@ -1,11 +1,11 @@
 """`halfmax bench --gaussians`."""
 
 from dataclasses import asdict
-from typing import Any
 
 import typer
 from rich.table import Column, Table
 
+from halfmax.cli import gpus
 from halfmax.cli.bench import gaussians
 from halfmax.cli.bench.peers import installed_peers
 from halfmax.cli.console import console, print_json, progress_bar
@@ -13,15 +13,11 @@ from halfmax.cli.info import environment
 
 
 def bench_gaussians(device: str, seed: int, quick: bool, as_json: bool) -> None:
-    gpu = None if device == "cpu" else _find_gpu(device)
+    gpu = None if device == "cpu" else gpus.find_card(device)
     with_jax = gpu is None and "jax" in installed_peers()
     scenes = gaussians.QUICK_SCENES if quick else gaussians.SCENES
-    races: list[gaussians.Race] = []
     with progress_bar() as progress:
-        bar = progress.add_task("", total=len(scenes))
-        for scene in scenes:
-            progress.update(bar, completed=len(races), description=scene.name, refresh=True)
-            races.append(gaussians.measure(scene, seed, gpu, with_jax))
+        races = [gaussians.measure(each, seed, gpu, with_jax) for each in progress.track(scenes, description="chi2")]
 
     facts = environment() | {"device": device}
     if as_json:
@@ -37,16 +33,6 @@ def bench_gaussians(device: str, seed: int, quick: bool, as_json: bool) -> None:
             out.print("JAX is not installed, so there is no peer: install halfmax with its [peers] extra.")
     if not all(each.is_accurate for each in races):
         raise typer.Exit(1)
-
-
-def _find_gpu(device: str) -> Any:
-    import torch
-
-    names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    accepted = ["cpu", "cuda", *names] if names else ["cpu"]
-    if device not in accepted:
-        raise ValueError(f"--device is {device!r}; PyTorch sees: {', '.join(accepted)}")
-    return torch.device(device)
 
 
 def _table(races: list[gaussians.Race], slower: str, faster: str) -> Table:
