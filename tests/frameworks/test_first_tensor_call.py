@@ -9,9 +9,9 @@ def test_the_call_after_an_interrupted_one_works():
         import itertools, signal, torch, halfmax as hm
 
         def interrupting(function):
-            def call(*arguments, **options):
-                result = function(*arguments, **options)
-                if next(countdown) == 0:
+            def call(library, *arguments, **options):
+                result = function(library, *arguments, **options)
+                if library.ns == "halfmax" and next(countdown) == 0:
                     signal.raise_signal(signal.SIGINT)
                 return result
             return call
