@@ -1,7 +1,7 @@
-"""All that only a GPU can settle, in under ten minutes and with nothing installed: `python tools/run_on_card.py`.
+"""All that only a GPU can settle, in under ten minutes and with nothing installed: `python tools/run_on_gpu.py`.
 
 It runs tests/gpu, `check` on every op, the driver and the benchmarks, and writes what they print to one file.
-With --rehearse it needs no card, and runs every kind of step at tiny sizes in Triton's interpreter.
+With --rehearse it needs no GPU, and runs every kind of step at tiny sizes in Triton's interpreter.
 """
 
 import argparse
@@ -116,7 +116,7 @@ def stop(process):
 
 
 def report(outcomes, rehearse):
-    title = "A rehearsal in the interpreter, whose times mean nothing" if rehearse else "halfmax on a card"
+    title = "A rehearsal in the interpreter, whose times mean nothing" if rehearse else "halfmax on a GPU"
     lines = [f"# {title}", "", "| step | verdict | seconds |", "|---|---|---|"]
     lines += [f"| {each.step.title} | {each.verdict} | {each.seconds:.0f} |" for each in outcomes]
     for each in outcomes:
@@ -135,11 +135,11 @@ def report(outcomes, rehearse):
 def main():
     start = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default=Path("card-results.md"), help="default: %(default)s")
+    parser.add_argument("--output", type=Path, default=Path("gpu-results.md"), help="default: %(default)s")
     parser.add_argument("--rehearse", action="store_true", help="use the interpreter")
     options = parser.parse_args()
-    if not options.rehearse and not has_card():
-        parser.error("PyTorch sees no card; --rehearse runs the steps in the interpreter")
+    if not options.rehearse and not has_gpu():
+        parser.error("PyTorch sees no GPU; --rehearse runs the steps in the interpreter")
     try:
         options.output.write_text("")
     except OSError as error:
@@ -177,7 +177,7 @@ def main():
     return any(each.verdict != "passed" for each in outcomes)
 
 
-def has_card():
+def has_gpu():
     import torch
 
     return torch.cuda.is_available()

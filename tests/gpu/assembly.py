@@ -1,10 +1,10 @@
-"""Compiles Triton kernels for cards that are not there, and reads their assembly.
+"""Compiles Triton kernels for GPUs that are not there, and reads their assembly.
 
     with compiling_for("sm_90") as kernels:
         kernel[grid](torch.empty(2**33, device="meta"))
     assert kernels[0].spilled_bytes == 0
 
-Nothing runs in that block. Each launch is specialised on its arguments exactly as it would be on the card.
+Nothing runs in that block. Each launch is specialised on its arguments exactly as it would be on the GPU.
 """
 
 import contextlib

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import pytest
 import support
-from gpu.interpreter import HAS_CARD
+from gpu.interpreter import HAS_GPU
 from gpu.mirror import on_mirrors
-from gpu.stand_in import a_card
+from gpu.stand_in import a_gpu
 
 import halfmax as hm
 from halfmax.backends.gpu import launch as launcher
@@ -21,7 +21,7 @@ def _triton_cache(pytestconfig):
 
 @pytest.fixture
 def loops_run(monkeypatch):
-    """Gives halfmax a card, and lists the loop shape of each call that reaches it."""
+    """Gives halfmax a GPU, and lists the loop shape of each call that reaches it."""
     shapes, run = [], launcher.run
 
     def noting(planned, *arrays):
@@ -29,14 +29,14 @@ def loops_run(monkeypatch):
         run(planned, *arrays)
 
     monkeypatch.setattr(launcher, "run", noting)
-    monkeypatch.setattr(launch, "_run", lambda *_: pytest.fail("a CPU kernel was given a card's tensors"))
-    with a_card():
+    monkeypatch.setattr(launch, "_run", lambda *_: pytest.fail("a CPU kernel was given a GPU's tensors"))
+    with a_gpu():
         yield shapes
 
 
 @pytest.fixture
-def arrays_on_card(loops_run, monkeypatch):
-    """The public functions take NumPy arrays, but work on the card."""
+def arrays_on_gpu(loops_run, monkeypatch):
+    """The public functions take NumPy arrays, but work on the GPU."""
     for op in support.OPS + support.LOSSES:
         monkeypatch.setattr(hm, op, on_mirrors(getattr(hm, op)))
 
@@ -63,16 +63,16 @@ def few_programs(limits, monkeypatch):
         return crew._replace(rows=max(crew.rows, min(1 << (rows - 1).bit_length(), 2**17 // cut.block)))
 
     limits(columns_on_chip=256)  # So that the contract's "long columns" are long here too.
-    if not HAS_CARD:
+    if not HAS_GPU:
         monkeypatch.setattr(tilings, "crew_of", larger)
         monkeypatch.setattr(tilings, "_per_thread", lambda demand: tilings.LIMITS.per_thread)
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without a card, a module that `IS_SAMPLED` runs each value of each parameter, but not all their combinations."""
+    """Without a GPU, a module that `IS_SAMPLED` runs each value of each parameter, but not all their combinations."""
     cases = defaultdict(list)
     for item in items:
-        if not HAS_CARD and getattr(item.module, "IS_SAMPLED", False) and hasattr(item, "callspec"):
+        if not HAS_GPU and getattr(item.module, "IS_SAMPLED", False) and hasattr(item, "callspec"):
             cases[item.originalname].append(item)
     spare = {item for name, group in cases.items() for item in _spare_cases(name, group)}
     config.hook.pytest_deselected(items=list(spare))

@@ -1,10 +1,10 @@
-"""Runs Triton kernels on the card if there is one, and otherwise on CPU tensors in Triton's interpreter.
+"""Runs Triton kernels on the GPU if there is one, and otherwise on CPU tensors in Triton's interpreter.
 
-    with card_or_interpreter():
+    with gpu_or_interpreter():
         kernel[grid](torch.ones(8, device=DEVICE))
 
 TRITON_INTERPRET stays unset, so the same process can compile the same kernels, though not inside that block.
-Where the interpreter is known to differ from a card, it is made to follow the card.
+Where the interpreter is known to differ from a GPU, it is made to follow the GPU.
 """
 
 import contextlib
@@ -23,16 +23,16 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
-HAS_CARD = torch.cuda.is_available()
-DEVICE = "cuda" if HAS_CARD else "cpu"
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
 
 _plain_cast, _plain_fma = InterpreterBuilder.cast_impl, InterpreterBuilder.create_fma
 _block_types, _tensors, _numpy_dtypes = {}, {}, {}
 _interpreted = functools.cache(interpreter.InterpretedFunction)
 
 
-def card_or_interpreter():
-    return contextlib.nullcontext() if HAS_CARD else interpreting()
+def gpu_or_interpreter():
+    return contextlib.nullcontext() if HAS_GPU else interpreting()
 
 
 @contextlib.contextmanager
@@ -108,7 +108,7 @@ def _reduce(reduction, tensors):
 
 
 def _cast(builder, source, target):
-    """A card rounds to the nearest bfloat16, where the interpreter truncates."""
+    """A GPU rounds to the nearest bfloat16, where the interpreter truncates."""
     if source.dtype.scalar == tl.bfloat16:
         source = TensorHandle(source.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
     if target.scalar == tl.bfloat16:
@@ -130,7 +130,7 @@ def _fma(builder, *operands):
 
 
 def _exp2(builder, x):
-    """A card's is approximate in float32, and flushes subnormal results."""
+    """A GPU's is approximate in float32, and flushes subnormal results."""
     exact = np.exp2(x.data.astype(np.float64))
     if x.data.dtype == np.float32:
         exact = np.where(exact < 2.0**-126, 0, _approximately(exact))
@@ -138,7 +138,7 @@ def _exp2(builder, x):
 
 
 def _divide(builder, a, b):
-    """A card's `/` is approximate in float32."""
+    """A GPU's `/` is approximate in float32."""
     exact = a.data.astype(np.float64) / b.data
     return TensorHandle((_approximately(exact) if a.data.dtype == np.float32 else exact).astype(a.data.dtype), a.dtype)
 

@@ -1,4 +1,4 @@
-"""Lets a test written for NumPy arrays run on the card, with their strides, alignment and overlaps kept."""
+"""Lets a test written for NumPy arrays run on the GPU, with their strides, alignment and overlaps kept."""
 
 import ctypes
 import inspect
@@ -15,7 +15,7 @@ MARGIN, POISON = 256, 0xFF
 
 
 class Mirror:
-    """A stretch of the host's memory, copied to the card."""
+    """A stretch of the host's memory, copied to the GPU."""
 
     def __init__(self, start, end):
         self.start, self.end, self.first = start, end, MARGIN + start % MARGIN

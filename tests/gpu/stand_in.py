@@ -1,6 +1,6 @@
-"""A card for the whole of halfmax: the real one, or else the interpreter with CPU tensors that pass for CUDA ones.
+"""A GPU for the whole of halfmax: the real one, or else the interpreter with CPU tensors that pass for CUDA ones.
 
-`python -m gpu.stand_in` is the `halfmax` command with that card.
+`python -m gpu.stand_in` is the `halfmax` command with that GPU.
 """
 
 import contextlib
@@ -8,19 +8,18 @@ import time
 from unittest import mock
 
 import torch
-from gpu.interpreter import HAS_CARD, interpreting
+from gpu.interpreter import HAS_GPU, interpreting
 
-from halfmax.cli import gpus as cards
-from halfmax.cli import main
+from halfmax.cli import gpus, main
 
 
 @contextlib.contextmanager
-def a_card():
+def a_gpu():
     with contextlib.ExitStack() as stack:
-        if not HAS_CARD:
+        if not HAS_GPU:
             stack.enter_context(interpreting())
             stack.enter_context(tensors_passing_for_cuda())
-            stack.enter_context(mock.patch.multiple(cards, **_WITHOUT_A_CARD))
+            stack.enter_context(mock.patch.multiple(gpus, **_WITHOUT_A_GPU))
         yield
 
 
@@ -36,15 +35,15 @@ def _seconds_on_host(work):
     return time.perf_counter() - start
 
 
-_WITHOUT_A_CARD = {
-    "find_card": lambda device: torch.device("cpu"),
-    "name_of": lambda card: "no card, but Triton's interpreter",
-    "seconds_on_card": _seconds_on_host,
+_WITHOUT_A_GPU = {
+    "find_gpu": lambda device: torch.device("cpu"),
+    "name_of": lambda gpu: "no GPU, but Triton's interpreter",
+    "seconds_on_gpu": _seconds_on_host,
     "recorded": lambda work: work,
     "BEYOND_THE_CACHES": 1,
     "ROUNDS": 1,
 }
 
 if __name__ == "__main__":
-    with a_card():
+    with a_gpu():
         main()

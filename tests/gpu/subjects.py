@@ -10,14 +10,14 @@ from functools import partial
 import torch
 import triton
 import triton.language as tl
-from gpu.stand_in import a_card
+from gpu.stand_in import a_gpu
 
 import halfmax as hm
 from halfmax.backends.gpu import plan
 from halfmax.backends.gpu.kernels.ops import LogSoftmaxBackward
 from halfmax.backends.gpu.kernels.statistics import gradient_terms
 from halfmax.backends.gpu.loops.job import Numbers
-from halfmax.cli import gpus as cards
+from halfmax.cli import gpus
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.torch import card
 
@@ -56,19 +56,19 @@ def _backward(op, y, dy):
 
 
 def _time_both_sums(shapes):
-    device, calls = cards.find_card("cuda"), 10
+    device, calls = gpus.find_gpu("cuda"), 10
     for shape in shapes:
         y, dy = hm.log_softmax(torch.randn(shape, device=device).half()), torch.randn(shape, device=device).half()
         seconds = []
         for op in ("log_softmax_backward", NARROW_SUM):
             call = partial(_backward, op, y, dy)
             call()
-            replay = cards.recorded(lambda call=call: [call().shape for _ in range(calls)])
-            seconds.append(statistics.median(cards.seconds_on_card(replay) for _ in range(5)) / calls)
+            replay = gpus.recorded(lambda call=call: [call().shape for _ in range(calls)])
+            seconds.append(statistics.median(gpus.seconds_on_gpu(replay) for _ in range(5)) / calls)
         wide, narrow = (each * 1e6 for each in seconds)
         print(f"{shape}: float32 sum {wide:,.1f} us, float16 sum {narrow:,.1f} us, ratio {wide / narrow:.3f}")
 
 
 if __name__ == "__main__":
-    with a_card():
+    with a_gpu():
         _time_both_sums([tuple(map(int, each.split("x"))) for each in sys.argv[1:]])

@@ -1,4 +1,4 @@
-"""Every kernel compiles for NVIDIA and AMD cards, with wide sums, wide loads and no spills."""
+"""Every kernel compiles for NVIDIA and AMD GPUs, with wide sums, wide loads and no spills."""
 
 import re
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from gpu.interpreter import HAS_CARD
+from gpu.interpreter import HAS_GPU
 from typer.testing import CliRunner
 
 from halfmax.cli import app
@@ -21,18 +21,18 @@ def test_the_driver_verifies_both_directions_with_a_blend(loops_run):
     assert set(loops_run) == {"whole columns"}
 
 
-def test_bench_judges_and_times_the_cards_kernels(loops_run):
+def test_bench_judges_and_times_the_gpus_kernels(loops_run):
     ops = ["log_softmax_backward", "softmax+backward", "cross_entropy+backward"]
     words = f"bench --device cuda --op {','.join(ops)} --dtype float16 --shape 4x40 --peer torch --json"
     results = json.loads(printed(words))
-    assert ("interpreter" in results["environment"]["card"]) != HAS_CARD
+    assert ("interpreter" in results["environment"]["card"]) != HAS_GPU
     assert [cell["op"] for cell in results["cells"]] == ops
     for cell in results["cells"]:
         assert cell["within_bound"] and cell["ratio"] > 0 and cell["copy_seconds"] > 0
     assert set(loops_run) == {"whole rows"}
 
 
-def test_check_takes_tensors_when_given_a_card(loops_run):
+def test_check_takes_tensors_when_given_a_gpu(loops_run):
     verdict = json.loads(printed("check halfmax:softmax --device cuda --widths 40 --layouts sliced --json"))
     assert (verdict["ok"], verdict["array"]) == (True, "torch")
     assert set(loops_run) == {"whole rows"}

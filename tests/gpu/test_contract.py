@@ -1,14 +1,14 @@
-"""The tests of tests/contract that apply to tensors, on the card."""
+"""The tests of tests/contract that apply to tensors, on the GPU."""
 
 import importlib
 from pathlib import Path
 
 import pytest
-from gpu.interpreter import HAS_CARD
+from gpu.interpreter import HAS_GPU
 
 IS_SAMPLED = True
 
-ONLY_ON_A_CARD = {
+ONLY_ON_A_GPU = {
     # Thousands of tiles or calls, which would take the interpreter minutes. test_loops.py has small counterparts.
     "test_a_ramp_that_raises_the_maximum_in_every_block",
     "test_drawn_shapes_and_data",
@@ -18,7 +18,7 @@ ONLY_ON_A_CARD = {
 ONLY_ON_THE_CPU = {
     "test_the_thread_count_changes_nothing",
     "test_a_rows_bits_do_not_depend_on_threads_or_other_rows",
-    "test_a_class_out_of_range_is_refused",  # A card gives NaN instead.
+    "test_a_class_out_of_range_is_refused",  # A GPU gives NaN instead.
 }
 
 LOOP_SHAPES = {
@@ -33,15 +33,15 @@ LOOP_SHAPES = {
 
 
 @pytest.fixture(autouse=True)
-def library(request, loops_run, arrays_on_card, few_programs):
+def library(request, loops_run, arrays_on_gpu, few_programs):
     yield "torch"
     if "loop" in request.fixturenames:
         assert loops_run and set(loops_run) <= LOOP_SHAPES[request.node.callspec.params["loop"]]
 
 
 def _applies(name, test):
-    if name in ONLY_ON_A_CARD:
-        return HAS_CARD
+    if name in ONLY_ON_A_GPU:
+        return HAS_GPU
     marks = [each.args for each in getattr(test, "pytestmark", []) if each.name == "libraries"]
     return name.startswith("test_") and name not in ONLY_ON_THE_CPU and all("torch" in each for each in marks)
 

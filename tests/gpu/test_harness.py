@@ -1,11 +1,11 @@
-"""The interpreter follows a card where it matters, and the assembly is read rightly."""
+"""The interpreter follows a GPU where it matters, and the assembly is read rightly."""
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 from gpu.assembly import TARGETS, compiling_for
-from gpu.interpreter import DEVICE, card_or_interpreter
+from gpu.interpreter import DEVICE, gpu_or_interpreter
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def square_less_one(source, target, count, block: tl.constexpr):
 )
 def test_fused_products_and_narrow_stores_round_once_to_nearest(x, source, target, expected):
     result = torch.empty(5, dtype=target, device=DEVICE)
-    with card_or_interpreter():
+    with gpu_or_interpreter():
         square_less_one[(1,)](torch.full((5,), x, dtype=source, device=DEVICE), result, 5, 4)
     assert result.tolist() == [expected] * 5
 

@@ -10,7 +10,7 @@ from support import FORMATS, assert_same_bits, assert_within_bound, stored
 import halfmax as hm
 from halfmax.backends.gpu import tilings
 
-pytestmark = pytest.mark.usefixtures("arrays_on_card")
+pytestmark = pytest.mark.usefixtures("arrays_on_gpu")
 
 # With the small table, a row of 4504 is three tiles in two parts, and so is a column of 150.
 LOOPS = {

@@ -6,7 +6,7 @@ import pytest
 import torch
 from frameworks.calls import inputs
 from gpu import subjects
-from gpu.interpreter import DEVICE, HAS_CARD
+from gpu.interpreter import DEVICE, HAS_GPU
 from gpu.stand_in import tensors_passing_for_cuda
 from support import assert_judged_right
 from torch._dynamo.backends.common import aot_autograd
@@ -18,7 +18,7 @@ import halfmax as hm
 from halfmax.frontends.torch.operator import ROWS
 from halfmax.verify.arrays import as_numpy
 
-needs_a_card = pytest.mark.skipif(not HAS_CARD, reason="the interpreter has no streams or graphs")
+needs_a_gpu = pytest.mark.skipif(not HAS_GPU, reason="the interpreter has no streams or graphs")
 
 
 def randn(*shape, dtype=torch.float32):
@@ -83,11 +83,11 @@ def passing_for_cuda_at_run_time(graph, _):
 
 def test_compiled_code_runs_the_same_kernels(loops_run):
     torch.compiler.reset()
-    backend = "inductor" if HAS_CARD else aot_autograd(fw_compiler=passing_for_cuda_at_run_time)
+    backend = "inductor" if HAS_GPU else aot_autograd(fw_compiler=passing_for_cuda_at_run_time)
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     x, target = randn(6, 20), torch.arange(6, device=DEVICE)
     with pytest.MonkeyPatch.context() as patch:
-        for name in () if HAS_CARD else ("is_cpu", "is_cuda"):  # Dynamo cannot trace the pretence.
+        for name in () if HAS_GPU else ("is_cpu", "is_cuda"):  # Dynamo cannot trace the pretence.
             patch.delattr(torch.Tensor, name)
         got = value_and_gradient(compiled, x, target)
     assert len(loops_run) == 10
@@ -105,7 +105,7 @@ def test_a_class_out_of_range_gives_its_row_nan_and_reads_nothing(bad, loops_run
 @pytest.mark.parametrize(("shape", "axis"), [((3, 40), 1), ((3, 1001), 1), ((3, 40), 0)])
 def test_offsets_beyond_32_bits(shape, axis, loops_run):
     stride, x = 2**30 + 8, randn(*shape, dtype=torch.float16)
-    if HAS_CARD:
+    if HAS_GPU:
         memory = torch.empty(2 * stride + 2048, dtype=x.dtype, device=DEVICE)
     else:  # Only the pages that are touched take memory.
         memory = torch.frombuffer(mmap.mmap(-1, 4 * stride + 4096), dtype=x.dtype)
@@ -115,13 +115,13 @@ def test_offsets_beyond_32_bits(shape, axis, loops_run):
 
 
 def test_check_passes_the_kernel_and_catches_its_twin_with_a_narrow_sum(loops_run, few_programs):
-    options = {"array": "torch", "device": DEVICE, "layouts": [], "widths": None if HAS_CARD else [1500]}
+    options = {"array": "torch", "device": DEVICE, "layouts": [], "widths": None if HAS_GPU else [1500]}
     assert hm.check(hm.log_softmax_backward, "log_softmax_backward", **options).ok
     verdict = hm.check(subjects.narrow_sum, "log_softmax_backward", **options)
     assert verdict.findings[0].cause == "narrow-accumulator"
 
 
-@needs_a_card
+@needs_a_gpu
 def test_a_loss_on_more_than_two_billion_logits():
     x = torch.zeros(16385, 131072, dtype=torch.bfloat16, device=DEVICE)
     x[-1, 0] = 10
@@ -130,8 +130,8 @@ def test_a_loss_on_more_than_two_billion_logits():
     assert hm.logsumexp(x, dtype="float32").item() == pytest.approx(21.4876339, rel=5e-7)
 
 
-@needs_a_card
-def test_nothing_waits_for_the_card_and_a_graph_replays_every_loop():
+@needs_a_gpu
+def test_nothing_waits_for_the_gpu_and_a_graph_replays_every_loop():
     x, target = randn(4, 70_000), torch.arange(4, device=DEVICE)
 
     def calls():
@@ -146,8 +146,8 @@ def test_nothing_waits_for_the_card_and_a_graph_replays_every_loop():
     assert all(map(torch.equal, replayed, calls()))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
-def test_a_tensor_on_another_card_than_the_current_one():
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_tensor_on_another_gpu_than_the_current_one():
     x = randn(4, 1000)
     assert torch.equal(hm.softmax(x.to("cuda:1")).to(x.device), hm.softmax(x))
     assert torch.cuda.current_device() == 0

@@ -40,7 +40,7 @@ def check(
     figure = new_figure(plot) if plot else None
     library, place = "numpy" if array is None else array, device
     if device is not None and device.startswith("cuda") and array in (None, "torch"):
-        library, place = "torch", gpus.find_card(device)
+        library, place = "torch", gpus.find_gpu(device)
     # What the kernel prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), progress_bar() as bar:
         task = bar.add_task("loading")

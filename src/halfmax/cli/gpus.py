@@ -1,4 +1,4 @@
-"""Finding and timing a CUDA or ROCm card, for the commands. PyTorch is imported only when one is asked for."""
+"""Finding and timing a CUDA or ROCm GPU, for the commands. PyTorch is imported only when one is asked for."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,33 +6,33 @@ from typing import Any
 from halfmax.core.extras import import_extra
 
 BEYOND_THE_CACHES = 1 << 29
-"""In bytes: twice the largest last-level cache."""
+"""The bytes of input that a benchmark cycles through: twice the largest GPU's last-level cache."""
 ROUNDS = 9
-"""Of a benchmark, after one that warms up."""
+"""The timed rounds of a benchmark. One more comes first, to warm up."""
 
 
-def find_card(device: str) -> Any:
+def find_gpu(device: str) -> Any:
     """The `torch.device` for a `--device` other than cpu. It becomes the current one."""
     kind, colon, number = device.partition(":")
     if kind != "cuda" or (colon and not number.isdecimal()):
-        raise ValueError(f"--device is {device!r}; accepted: cpu, cuda or cuda:N, which also name ROCm cards")
+        raise ValueError(f"--device is {device!r}; accepted: cpu, cuda or cuda:N, which also name ROCm GPUs")
     torch = import_extra("torch", "gpu")
     import_extra("triton", "gpu")
     index, count = int(number or 0), torch.cuda.device_count()
     if index >= count:
-        raise ValueError(f"--device is {device!r}, but PyTorch {torch.__version__} sees {count} cards")
+        raise ValueError(f"--device is {device!r}, but PyTorch {torch.__version__} sees {count} GPUs")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
-def name_of(card: Any) -> str:
+def name_of(gpu: Any) -> str:
     import torch
 
-    return torch.cuda.get_device_name(card)
+    return torch.cuda.get_device_name(gpu)
 
 
-def seconds_on_card(queue_work: Callable[[], Any]) -> float:
-    """By the card's own clock. It includes any time for which the card waits on the host."""
+def seconds_on_gpu(queue_work: Callable[[], Any]) -> float:
+    """The time that the work takes, by the GPU's own clock. It includes any time spent waiting on the host."""
     import torch
 
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -22,7 +22,7 @@ def info(
 ) -> None:
     """Print versions, the CPU target, the number of threads and the compile cache."""
     kernels = cache.entries()
-    facts = environment(None if device == "cpu" else gpus.find_card(device)) | {
+    facts = environment(None if device == "cpu" else gpus.find_gpu(device)) | {
         "runnable targets": ", ".join(target.name for target in runnable_targets()),
         "cache": str(cache.directory()),
         "cached kernels": len(kernels),

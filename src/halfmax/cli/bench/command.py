@@ -63,7 +63,7 @@ def bench(
         if any([op, dtype, shape, data, peer, after_matmul, fresh, own, plot, interface]):
             raise ValueError("--gaussians takes only --device, --seed, --quick and --json")
         return bench_gaussians(device, seed, quick, as_json)
-    gpu = None if device == "cpu" else gpus.find_card(device)
+    gpu = None if device == "cpu" else gpus.find_gpu(device)
     interfaces = list(INTERFACES) if gpu is None else ["torch"]
     (interface,) = _chosen("--interface", [interfaces[0] if interface is None else interface], interfaces)
     if after_matmul and gpu is not None:

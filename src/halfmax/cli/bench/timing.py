@@ -37,7 +37,7 @@ def median_times_on_gpu(calls: Mapping[str, Callable[[], Any]], copies: int, wit
     work: dict[str, Callable[[], Any]] = {name: partial(all_turns, call) for name, call in calls.items()}
     if not with_host:
         work = {name: gpus.recorded(each) for name, each in work.items()}
-    rounds = [{name: gpus.seconds_on_card(each) for name, each in work.items()} for _ in range(1 + gpus.ROUNDS)]
+    rounds = [{name: gpus.seconds_on_gpu(each) for name, each in work.items()} for _ in range(1 + gpus.ROUNDS)]
     return {name: statistics.median(each[name] for each in rounds[1:]) / copies for name in calls}
 
 

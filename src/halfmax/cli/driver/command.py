@@ -29,7 +29,7 @@ def driver(
     """
     if device != "cpu" and accumulate is not None:
         raise ValueError(f"--accumulate is emulated on the CPU, but --device is {device!r}")
-    gpu = None if device == "cpu" else gpus.find_card(device)
+    gpu = None if device == "cpu" else gpus.find_gpu(device)
     narrow = require_format(accumulate, "--accumulate", KERNEL_FORMATS) if accumulate is not None else None
     if log:
         overrides = commands.parse_flags(words or [])

@@ -118,7 +118,7 @@ def _times_on_gpu(
     for _ in range(count):
         before = time.perf_counter()
         result.copy_(held)
-        times.append((gpus.seconds_on_card(replay), time.perf_counter() - before))
+        times.append((gpus.seconds_on_gpu(replay), time.perf_counter() - before))
     out[...] = as_numpy(result, "the result")
     return times
 

@@ -1,1 +1,1 @@
-"""The back end for a card, in Triton. It follows the CPU's, whose files have the derivations."""
+"""The GPU back end, in Triton. It follows the CPU's, whose files have the derivations."""

@@ -1,4 +1,4 @@
-"""Runs a problem of tensors on the current device and stream. A program is one warp, so none waits for another."""
+"""Runs the kernels on the current device and stream. A program is one warp, so it needs no barriers."""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from halfmax.gaussians import rules
 from halfmax.gaussians.gpu import gradient, model
-from halfmax.gaussians.gpu.profile import Job, Spec
+from halfmax.gaussians.gpu.profile import Args, Config, Constants
 from halfmax.gaussians.gpu.table import Extent, Gaussian, Table, prepare
 from halfmax.gaussians.problem import Problem
 
@@ -21,70 +21,71 @@ MAX_PROGRAMS = 2**31 - 1
 
 
 class Gpu(NamedTuple):
+    """The `units.Backend` for tensors on a GPU."""
+
     explain: Callable[[Problem], NoReturn]
 
-    def render(self, problem: Problem) -> Tensor:
-        spec, job, table = _start(problem)
+    def render(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        config, args, table, fault = _start(problem)
         result = problem.flux.new_empty((len(problem.flux), problem.height, problem.width), dtype=torch.float32)
-        _launch(model.render, len(result) * _tiles(spec, job), spec, job, table, result)
-        self._check(problem, job.faults[:1])
-        return result
+        _launch(model.render, len(result) * _tiles(config, args), config, args, table, result)
+        peaks = problem.flux * table.floats[Gaussian._fields.index("unit_peak")].view(problem.flux.shape)
+        self._check(problem, fault)
+        return result, ~rules.is_safe_amplitude(peaks).all(1)
 
     def chi2(self, problem: Problem) -> tuple[Tensor, ...]:
-        spec, job, table = _start(problem)
+        config, args, table, fault = _start(problem)
         weights = problem.flux.new_empty(problem.data.shape, dtype=torch.float32)
-        sums = problem.flux.new_empty((len(weights), _tiles(spec, job), 2))
+        sums = problem.flux.new_empty((len(weights), _tiles(config, args), 3))
         arrays = _source(problem.data), _source(problem.ierr), problem.background.contiguous(), weights, sums
-        _launch(model.compare, sums.numel() // 2, spec, job, table, *arrays)
-        gradients = _gradients(problem, spec, job, table, weights, sums)
-        value, d_background = sums[..., 0].sum(1), sums[..., 1].sum(1)
-        self._check(problem, job.faults)
-        return value, *gradients, d_background
+        _launch(model.compare, sums.numel() // 3, config, args, table, *arrays)
+        gradients = _gradients(problem, config, args, table, weights, sums)
+        value, d_background, ierr_bound = (each.sum(1) for each in sums.unbind(2))
+        self._check(problem, fault)
+        return value, *gradients, d_background, ~rules.is_safe_chi2(value, ierr_bound)
 
     def pull_back(self, problem: Problem, d_model: Tensor) -> tuple[Tensor, ...]:
-        return _gradients(problem, *_start(problem), d_model.resolve_neg(), None)
+        return _gradients(problem, *_start(problem)[:3], d_model.resolve_neg(), None)
 
-    def _check(self, problem: Problem, faults: Tensor) -> None:
-        """The call's one wait for the card."""
-        if any(faults.tolist()):
+    def _check(self, problem: Problem, fault: Tensor) -> None:
+        if fault.item():  # This waits for the GPU, so it comes after every launch.
             self.explain(problem)
 
 
-def _start(problem: Problem) -> tuple[Spec, Job, Table]:
+def _start(problem: Problem) -> tuple[Config, Args, Table, Tensor]:
+    """Launch the kernel that fills the table. The last result becomes 1 if a Gaussian is invalid."""
     flux, options, target = problem.flux, problem.options, triton.runtime.driver.active.get_current_target()
     runs_ptx = target.backend == "cuda" and flux.device.type != "cpu"  # Triton's interpreter cannot.
     packs_pairs = options.compute == "float16" and runs_ptx and target.arch >= 75
     columns = STAMP_COLUMNS if problem.width <= STAMP_COLUMNS else target.warp_size
-    spec = Spec(getattr(tl, options.compute), packs_pairs, TILE_ROWS, columns)
-    faults, sizes = flux.new_zeros(2, dtype=torch.int32), (flux.shape[1], problem.height, problem.width)
-    table = Table(
-        flux.new_empty((len(Extent._fields), flux.numel()), dtype=torch.int32),
-        flux.new_empty((len(Gaussian._fields), flux.numel()), dtype=torch.float32),
-        flux.numel(),
-    )
+    config = Constants(getattr(tl, options.compute), packs_pairs, TILE_ROWS, columns)
+    fault, sizes = flux.new_zeros(1, dtype=torch.int32), (flux.shape[1], problem.height, problem.width)
+    integers = flux.new_empty((len(Extent._fields), flux.numel()), dtype=torch.int32)
+    table = Table(integers, flux.new_empty((len(Gaussian._fields), flux.numel()), dtype=torch.float32), flux.numel())
     inputs = tuple(each.contiguous() for each in (flux, problem.mean, problem.cov, problem.origin))
     limits = options.reach, options.least_variance, int(options.pixel == "integrated"), target.warp_size
-    _launch(prepare, triton.cdiv(table.count, target.warp_size), table, inputs, faults, *sizes, *limits)
-    return spec, Job(_samples(flux.device), faults, *sizes, -((rules.BINARY * options.reach) ** 2)), table
+    _launch(prepare, triton.cdiv(table.count, target.warp_size), table, inputs, fault, *sizes, *limits)
+    return config, Args(_samples(flux.device), *sizes, -((rules.BINARY * options.reach) ** 2)), table, fault
 
 
-def _gradients(problem: Problem, spec: Spec, job: Job, table: Table, weights: Tensor, sums: Any) -> tuple[Tensor, ...]:
-    results = tuple(each.new_empty(each.shape) for each in (problem.flux, problem.mean, problem.cov))
-    _launch(gradient.differentiate, table.count, spec, job, table, _source(weights), sums, results)
+def _gradients(problem: Problem, config: Config, args: Args, table: Table, weights: Tensor, sums: Any) -> Any:
+    flux = problem.flux.contiguous()
+    results = tuple(each.new_empty(each.shape) for each in (flux, problem.mean, problem.cov))
+    _launch(gradient.differentiate, table.count, config, args, table, flux, _source(weights), sums, results)
     return results
 
 
 def _launch(kernel: Any, programs: int, *arguments: Any) -> None:
     if programs > MAX_PROGRAMS:
-        raise ValueError(f"a call has {programs:,} tiles or Gaussians; a card takes at most {MAX_PROGRAMS:,}")
+        raise ValueError(f"a call has {programs:,} tiles or Gaussians; a GPU takes at most {MAX_PROGRAMS:,}")
     if programs:
-        # Left to choose, NVIDIA's assembler spills a few registers to stay within 128.
+        # Without a higher limit, ptxas spills a few registers to stay within 128.
         registers = {"maxnreg": 168} if triton.runtime.driver.active.get_current_target().backend == "cuda" else {}
         kernel[(programs,)](*arguments, num_warps=1, enable_fp_fusion=True, **registers)
 
 
-def _tiles(spec: Spec, job: Job) -> int:
-    return triton.cdiv(job.height, spec.rows) * triton.cdiv(job.width, spec.columns)
+def _tiles(config: Config, args: Args) -> int:
+    return triton.cdiv(args.height, config.rows) * triton.cdiv(args.width, config.columns)
 
 
 def _source(images: Tensor) -> tuple[Any, ...]:

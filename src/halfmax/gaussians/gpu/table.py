@@ -2,7 +2,7 @@
 """What is done once for each Gaussian, in float64, and the table that passes it to the other kernels."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,57 +11,58 @@ from halfmax.gaussians import rules
 
 FADED, RESOLVED = tl.constexpr(rules.FADED), tl.constexpr(rules.RESOLVED)
 LEVELS, FINEST = tl.constexpr(len(rules.LEVELS)), tl.constexpr(rules.LEVELS[-1])
-MAX_FLUX, MAX_ASYMMETRY = tl.constexpr(rules.MAX_FLUX), tl.constexpr(rules.MAX_ASYMMETRY)
-MAX_VARIANCE = tl.constexpr(rules.MAX_SIGMA**2)
+MAX_VARIANCE, MAX_ASYMMETRY = tl.constexpr(rules.MAX_SIGMA**2), tl.constexpr(rules.MAX_ASYMMETRY)
 INFINITY, TWO_PI = tl.constexpr(math.inf), tl.constexpr(2 * math.pi)
 MAX_WHOLE = tl.constexpr(2.0**30 - 2.0**10)
-"""So that a pixel less a centre fits 32 bits. The fraction of a more distant centre takes the rest."""
+"""The limit of a centre's integer part, so that pixel - centre fits 32 bits. Any excess goes into the fraction."""
 
 
 class Table(NamedTuple):
-    """Both have a row for each field of their record, and a column for each Gaussian."""
+    """`integers` holds an `Extent` and `floats` a `Gaussian` in each of their `count` columns."""
 
-    integers: Any
-    floats: Any
-    count: Any
+    integers: tl.tensor
+    floats: tl.tensor
+    count: tl.tensor
 
 
 class Extent(NamedTuple):
-    """A Gaussian's box, its centre's whole part, and its rows of `rules.SAMPLES`: one level and perhaps the next."""
+    """A Gaussian's bounding box, its centre's integer part, and its rows of `rules.SAMPLES`."""
 
-    left: Any
-    right: Any
-    top: Any
-    bottom: Any
-    whole_x: Any
-    whole_y: Any
-    first: Any
-    finer: Any
-    end: Any
+    left: tl.tensor
+    right: tl.tensor
+    top: tl.tensor
+    bottom: tl.tensor
+    whole_x: tl.tensor
+    whole_y: tl.tensor
+    first: tl.tensor
+    finer: tl.tensor
+    """Where the samples of the next finer level start, if two levels are blended. Otherwise it equals `end`."""
+    end: tl.tensor
 
 
 class Gaussian(NamedTuple):
-    """With d = pixel - centre, z1 = per_x * dx and z2 = per_y * (dy - slope * dx) are in sigmas, and independent."""
+    """Its shape is exp(-(z1**2 + z2**2) / 2), with z1 = inv_sigma_x * dx and z2 = inv_sigma_y * (dy - slope * dx)."""
 
-    fraction_x: Any
-    fraction_y: Any
-    per_x: Any
-    slope: Any
-    per_y: Any
-    height: Any
-    flux: Any
-    weight: Any
-    """Of the coarser level. Its derivatives by the covariance follow."""
-    d_xx: Any
-    d_xy: Any
-    d_yy: Any
+    fraction_x: tl.tensor
+    fraction_y: tl.tensor
+    inv_sigma_x: tl.tensor
+    slope: tl.tensor
+    inv_sigma_y: tl.tensor
+    unit_peak: tl.tensor
+    peak: tl.tensor
+    """The value at the centre: flux * unit_peak."""
+    weight: tl.tensor
+    """The coarser level's share in a blend. The next three are its derivatives by the covariance."""
+    d_xx: tl.tensor
+    d_xy: tl.tensor
+    d_yy: tl.tensor
 
 
 @triton.jit(do_not_specialize=["gaussians", "height", "width"])
 def prepare(
     table: Table,
     inputs: tl.tuple,
-    faults: tl.tensor,
+    fault: tl.tensor,
     gaussians: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -70,7 +71,7 @@ def prepare(
     integrates: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """A Gaussian that `faults.py` would refuse gets an empty box."""
+    """Fill the table. An invalid Gaussian gets an empty box, and sets `fault`."""
     fluxes, means, covs, origins = inputs
     # Lanes past the end do the last Gaussian again.
     at = tl.minimum(tl.program_id(0).to(tl.int64) * block + tl.arange(0, block), table.count - 1)
@@ -83,18 +84,19 @@ def prepare(
 
     is_valid = (xx > 0) & (determinant > 0) & (minor >= least_variance) & (major <= MAX_VARIANCE)
     is_valid &= asymmetry * asymmetry <= xx * yy * (MAX_ASYMMETRY * MAX_ASYMMETRY)
-    is_valid &= (tl.abs(flux) <= MAX_FLUX) & (tl.abs(x) < INFINITY) & (tl.abs(y) < INFINITY)
+    is_valid &= (tl.abs(flux) < INFINITY) & (tl.abs(x) < INFINITY) & (tl.abs(y) < INFINITY)
     if tl.min(is_valid.to(tl.int32)) == 0:
-        tl.store(faults, 1)
+        tl.store(fault, 1)
 
     first, finer, end, weight, d_xx, d_xy, d_yy = _blend(major, minor, stretch, xy, integrates)
-    sigma_x, per_area, margin = tl.sqrt(xx), 1 / tl.sqrt(determinant), tl.where(end - first > 1, 0.5, 0.0)
-    left, right, whole_x = _place(x, reach * sigma_x + margin, width, is_valid)
-    top, bottom, whole_y = _place(y, reach * tl.sqrt(yy) + margin, height, is_valid)
+    sigma_x, inv_area, margin = tl.sqrt(xx), 1 / tl.sqrt(determinant), tl.where(end - first > 1, 0.5, 0.0)
+    left, right, whole_x = _span(x, reach * sigma_x + margin, width, is_valid)
+    top, bottom, whole_y = _span(y, reach * tl.sqrt(yy) + margin, height, is_valid)
     integers = (left, right, top, bottom, whole_x, whole_y, first, finer, end)
-    shape = (x - whole_x, y - whole_y, 1 / sigma_x, xy / xx, sigma_x * per_area, per_area / TWO_PI)
+    unit_peak = inv_area / TWO_PI
+    shape = (x - whole_x, y - whole_y, 1 / sigma_x, xy / xx, sigma_x * inv_area, unit_peak, flux * unit_peak)
     _store_fields(table.integers + at, table.count, integers)
-    _store_fields(table.floats + at, table.count, shape + (flux, weight, d_xx, d_xy, d_yy))  # noqa: RUF005
+    _store_fields(table.floats + at, table.count, shape + (weight, d_xx, d_xy, d_yy))  # noqa: RUF005
 
 
 @triton.jit
@@ -108,7 +110,7 @@ def gaussian_at(table: Table, at: tl.tensor) -> Gaussian:
 
 
 @triton.jit
-def _load_fields(pointer: tl.tensor, pitch: tl.tensor, count: tl.constexpr) -> Any:
+def _load_fields(pointer: tl.tensor, pitch: tl.tensor, count: tl.constexpr) -> tl.tuple:
     fields: tl.tuple = ()
     for _ in tl.static_range(count):
         fields += (tl.load(pointer),)
@@ -124,7 +126,7 @@ def _store_fields(pointer: tl.tensor, pitch: tl.tensor, fields: tl.tuple) -> Non
 
 
 @triton.jit
-def _place(centre: tl.tensor, half_size: tl.tensor, size: tl.tensor, is_valid: tl.tensor) -> Any:
+def _span(centre: tl.tensor, half_size: tl.tensor, size: tl.tensor, is_valid: tl.tensor) -> tl.tuple:
     """Along one axis: the first pixel reached, one past the last, and the centre's whole part."""
     first = tl.where(is_valid, _clipped(centre - half_size + 1, 0, size), 0)
     end = tl.where(is_valid, _clipped(centre + half_size + 1, 0, size), 0)
@@ -138,7 +140,8 @@ def _clipped(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _blend(major: tl.tensor, minor: tl.tensor, stretch: tl.tensor, xy: tl.tensor, integrates: tl.constexpr) -> Any:
+def _blend(major: tl.tensor, minor: tl.tensor, stretch: tl.tensor, xy: tl.tensor, integrates: tl.constexpr) -> tl.tuple:
+    """Choose the coarsest level of sub-pixels that resolves the minor axis. `major` and `minor` are variances."""
     count = tl.full(minor.shape, 1, tl.int32)
     first = count * integrates
     for _ in tl.static_range((LEVELS - 1) * integrates):
@@ -155,6 +158,6 @@ def _blend(major: tl.tensor, minor: tl.tensor, stretch: tl.tensor, xy: tl.tensor
 
 
 @triton.jit
-def _smooth_step(count: tl.tensor, variance: tl.tensor, is_blended: tl.tensor) -> Any:
+def _smooth_step(count: tl.tensor, variance: tl.tensor, is_blended: tl.tensor) -> tl.tuple:
     t = tl.where(is_blended, _clipped((count * variance - FADED) / (RESOLVED - FADED), 0, 1), 1)
     return t * t * (3 - 2 * t), 6 * t * (1 - t) * count / (RESOLVED - FADED)
