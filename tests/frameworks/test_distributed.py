@@ -52,6 +52,7 @@ def disagreements(rank, ranks):
         "a z_loss or none": lambda: sharded.cross_entropy(x, [1, 2], z_loss=0.1 * is_odd),
         "reduction": lambda: sharded.cross_entropy(x, [1, 2], reduction="sum" if is_odd else "mean"),
         "row shape": lambda: sharded.entropy(rows),
+        "number of rows": lambda: sharded.entropy(torch.zeros(2 + is_odd, 4)),
     }
     outcomes = {}
     for name, call in calls.items():
@@ -134,7 +135,7 @@ def test_ranks_agree_with_each_other_and_with_one_process(ranks, tmp_path):
         for case, (_, options) in CASES.items():
             losses, gradients, collectives = zip(*(each[split, case] for each in results), strict=True)
             assert len({each.tobytes() for each in losses}) == 1
-            assert set(collectives) == {1}
+            assert set(collectives) == {2}  # One of a fixed size compares the arguments, and one has the rows.
             assert_judged_right(losses[0], "cross_entropy", *inputs(case), **options)
             assert_judged_right(np.concatenate(gradients, -1), "cross_entropy_grad", *inputs(case), **options)
 

@@ -35,7 +35,7 @@ def draw(dtype, seed=0):
     per_row = "float64" if dtype == "float64" else "float32"
     return {
         "x": stored(x, dtype),
-        "where": is_winner | (rng.random(x.shape) < 0.7),
+        "where": is_winner | (kind == 7) | (rng.random(x.shape) < 0.7),
         "b": stored(np.where(is_masked, 0, rng.uniform(0.1, 3, x.shape)), dtype),
         "index": np.where(rows == 17, -100, np.where(asks_winner, winner, rng.integers(CLASSES, size=ROWS))),
         "probabilities": stored(probabilities, dtype),

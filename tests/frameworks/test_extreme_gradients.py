@@ -42,9 +42,12 @@ def test_an_impossible_state_has_no_gradient(way, b):
     assert_allclose(dx, [[[0, 0], [1, 0]]], 1e-6)
 
 
-@eagerly
-def test_a_nan_among_impossible_states_is_not_hidden(way):
-    assert np.isnan(WAYS[way](lambda x: hm.logsumexp(x, -1), ONE, np.float32([[-inf, nan]]))).all()
+@pytest.mark.parametrize("way", ["torch", "jax", "another device", "jax.jvp"])
+@pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp", "entropy"])
+def test_a_row_with_nan_or_plus_infinity_has_a_nan_gradient(way, op):
+    x = np.float32([[-inf, nan, -inf], [0, 1, nan], [0, 1, inf]])
+    dy = np.ones_like(getattr(hm.reference, op)(x, -1), "float32")
+    assert np.isnan(WAYS[way](lambda x: getattr(hm, op)(x, -1), dy, x)).all()
 
 
 @pytest.mark.parametrize("way", ["compiled torch.func.grad", "another device"])
