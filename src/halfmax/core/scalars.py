@@ -12,24 +12,38 @@ LN2_HIGH = 45426 / 65536  # Few enough bits that its product with an exponent is
 LN2_LOW = 1.4286068203094172321e-6
 
 ORDINARY = 2.0**60
-"""Scalars within this factor of 1 are safe in float32, and beside flushed subnormals."""
+"""A temperature, alpha or beta within this factor of 1 is safe in float32, even with subnormals flushed to zero."""
 
 NEAR_ZERO = 10.0
-"""In steps. Farther out, whatever is near enough to the peak to matter is within a factor 2 of the offset."""
+"""A row whose maximum is within this many steps of 0 needs no offset. Farther out, every element that matters is
+within a factor of 2 of the offset, so subtracting the offset is exact."""
 
 
 class Scalars(NamedTuple):
+    """The numbers of a call. They reach kernels at run time, so a new value compiles nothing."""
+
     temperature: float = 1.0
     alpha: float = 1.0
     beta: float = 0.0
     softcap: float = 0.0
-    keep: float = 1.0
-    spread: float = 0.0
-    ignore_index: int = 0
+    """0 for none."""
+    confidence: float = 1.0
+    """1 - label_smoothing: the share of the target that stays where it is."""
+    smoothing: float = 0.0
+    """label_smoothing / classes: the share that every class gets."""
+    z_loss: float = 0.0
+    ignore_index: int = -100
 
-    @property
-    def are_ordinary(self) -> bool:
-        return all(each == 0 or 1 / ORDINARY <= abs(each) <= ORDINARY for each in self[:3])
+    def used(self) -> tuple[str, ...]:
+        """The names of those that differ from their defaults."""
+        return tuple([_NAMES[place] for place in range(len(_NAMES)) if self[place] != DEFAULT_SCALARS[place]])
+
+    def need_float64(self) -> bool:
+        factors = (self.temperature, self.alpha, self.beta)
+        return not all([each == 0 or 1 / ORDINARY <= abs(each) <= ORDINARY for each in factors])
+
+
+DEFAULT_SCALARS, _NAMES = Scalars(), Scalars._fields
 
 
 @lru_cache(maxsize=256)

@@ -1,25 +1,28 @@
-"""The public softmax family, and the thread count."""
+"""Softmax and log-softmax, with their backward ops and the gradient ops that autograd calls."""
 
+import math
 from types import EllipsisType
-from typing import Any
+from typing import Any, NamedTuple
 
-from halfmax.backends.cpu.runtime.thread_pool import POOL
-from halfmax.core.arguments import Axis, alias
+from halfmax.core.arguments import Axis, alias, row_scalars
+from halfmax.core.array_types import ArrayT, Numbers
+from halfmax.core.declaration import WHERE, Op, Operand, declare
+from halfmax.core.formulas import Rows, pullback
 from halfmax.frontends import frontend_for
 
 
 def softmax(
-    x: Any,
+    x: ArrayT | Numbers,
     axis: Axis = -1,
     *,
     where: Any = None,
     temperature: float = 1.0,
     dtype: Any = None,
-    out: Any = None,
+    out: ArrayT | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
     dim: Axis | EllipsisType = ...,
-) -> Any:
+) -> ArrayT:
     """exp(x / temperature), normalised to sum to 1 along `axis`.
 
     Args:
@@ -36,104 +39,222 @@ def softmax(
         `out`, or a new array in the input's memory order. Each element is within 0.52 ULP of the exact value
         in a 16-bit format and within 6 ULP in a wider one. A row with NaN or +inf, or with nothing but -inf,
         gives NaN.
+
+    >>> hm.softmax(np.float16([0, 0, 7]), where=[True, True, False])
+    array([0.5, 0.5, 0. ], dtype=float16)
     """
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
-    return frontend_for(x)("softmax", (x,), axis, where, dtype, out, temperature, alpha, beta, True)
+    scalars = row_scalars(temperature, alpha, beta)
+    return frontend_for(x).apply(SOFTMAX, (x, None, where), axis, scalars, ("y",), dtype, out)[0]
 
 
 def log_softmax(
-    x: Any,
+    x: ArrayT | Numbers,
     axis: Axis = -1,
     *,
     where: Any = None,
     temperature: float = 1.0,
     dtype: Any = None,
-    out: Any = None,
+    out: ArrayT | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
     dim: Axis | EllipsisType = ...,
-) -> Any:
+) -> ArrayT:
     """The logarithm of `softmax`, with the same arguments and bounds. What `where` leaves out gives -inf.
 
-    The winning class keeps its tiny log-probability: for float32 [25, 0, 0] it is -2.7775888e-11, not 0.
+    The winning class keeps its tiny log-probability:
+
+    >>> print(f"{hm.log_softmax(np.float32([25, 0, 0]))[0]:.5}")
+    -2.7776e-11
     """
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
-    return frontend_for(x)("log_softmax", (x,), axis, where, dtype, out, temperature, alpha, beta, True)
-
-
-def logsumexp(
-    x: Any,
-    axis: Axis = None,
-    *,
-    where: Any = None,
-    keepdims: bool = False,
-    dtype: Any = None,
-    b: Any = None,
-    return_sign: bool = False,
-    dim: Axis | EllipsisType = ...,
-    keepdim: bool | EllipsisType = ...,
-) -> Any:
-    """log(sum(exp(x))) along `axis`, by default over the whole array, with no overflow on the way.
-
-    `keepdims` (or `keepdim`) leaves the reduced axes in the result, with length 1. The other arguments are
-    those of `softmax`. A row that is empty, wholly left out or all -inf gives -inf.
-
-    With weights `b`, which broadcast with `x`, the sum is of `b * exp(x)`. A zero weight hides any `x`, and a
-    negative sum gives NaN. With `return_sign`, the result is the pair (log(abs(sum)), sign(sum)).
-    """
-    axis = axis if dim is ... else alias("dim", dim, "axis", axis, None)
-    keepdims = keepdims if keepdim is ... else alias("keepdim", keepdim, "keepdims", keepdims, False)
-    apply, options = frontend_for(x), (axis, where, dtype, None, 1.0, 1.0, 0.0, bool(keepdims))
-    if b is None:
-        value = apply("logsumexp", (x,), *options)
-    else:
-        value = apply("weighted_log_magnitude" if return_sign else "weighted_logsumexp", (x, b), *options)
-    return (value, apply("weighted_sign", (x, 1.0 if b is None else b), *options)) if return_sign else value
+    scalars = row_scalars(temperature, alpha, beta)
+    return frontend_for(x).apply(LOG_SOFTMAX, (x, None, where), axis, scalars, ("y",), dtype, out)[0]
 
 
 def softmax_backward(
-    y: Any,
+    y: ArrayT | Numbers,
     dy: Any,
     axis: Axis = -1,
     *,
     where: Any = None,
     dtype: Any = None,
-    out: Any = None,
+    out: ArrayT | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
     dim: Axis | EllipsisType = ...,
-) -> Any:
+) -> ArrayT:
     """y * (dy - sum(y * dy)): the gradient by the logits, given `y = softmax(x)` and the gradient `dy` by y.
 
     The other arguments are those of `softmax`. What `where` leaves out adds nothing and gets 0. If `y` and
     `dy` differ in format, the result has the narrowest that holds both.
+
+    >>> hm.softmax_backward([0.25, 0.75], [1, 0])
+    array([ 0.1875, -0.1875])
     """
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
-    return frontend_for(y)("softmax_backward", (y, dy), axis, where, dtype, out, 1.0, alpha, beta, True)
+    scalars = row_scalars(1.0, alpha, beta)
+    return frontend_for(y).apply(SOFTMAX_BACKWARD, (y, dy, where), axis, scalars, ("dx",), dtype, out)[0]
 
 
 def log_softmax_backward(
-    y: Any,
+    y: ArrayT | Numbers,
     dy: Any,
     axis: Axis = -1,
     *,
     where: Any = None,
     dtype: Any = None,
-    out: Any = None,
+    out: ArrayT | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
     dim: Axis | EllipsisType = ...,
-) -> Any:
-    """dy - exp(y) * sum(dy): like `softmax_backward`, given `y = log_softmax(x)`."""
+) -> ArrayT:
+    """dy - exp(y) * sum(dy): like `softmax_backward`, given `y = log_softmax(x)`.
+
+    >>> hm.log_softmax_backward(np.log([0.25, 0.75]), [1, 0])
+    array([ 0.75, -0.75])
+    """
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
-    return frontend_for(y)("log_softmax_backward", (y, dy), axis, where, dtype, out, 1.0, alpha, beta, True)
+    scalars = row_scalars(1.0, alpha, beta)
+    return frontend_for(y).apply(LOG_SOFTMAX_BACKWARD, (y, dy, where), axis, scalars, ("dx",), dtype, out)[0]
 
 
-def set_num_threads(n: int) -> None:
-    """Let each call use up to `n` threads, its own included. Results do not depend on it."""
-    POOL.set_threads(n)
+class Normalised(NamedTuple):
+    """The pieces of a softmax of z = x / temperature, from which the formulas of this and other ops are built."""
+
+    half_gaps: Any
+    """(z - max(z)) / 2, which is finite even where the whole difference would overflow."""
+    exps: Any
+    """exp(z - max(z))."""
+    rest: Any
+    """sum(exps) - 1."""
+    logsumexp: Any
+
+    def probabilities(self) -> Any:
+        return self.exps / (1 + self.rest)
+
+    def half_log_probabilities(self, xp: Any) -> Any:
+        return self.half_gaps - xp.log1p(self.rest) / 2
 
 
-def get_num_threads() -> int:
-    """What `set_num_threads` set; by default the cores that this process may use, up to OMP_NUM_THREADS."""
-    return POOL.threads
+def normalised(rows: Rows, x: Any, allow_empty: bool = False) -> Normalised:
+    """Of logits that `rows.read` gave. A row of nothing but -inf is NaN, unless `allow_empty` is set."""
+    xp, temperature, row_max = rows.xp, rows.temperature(), rows.max(x)
+    is_empty = row_max == -math.inf
+    is_allowed = is_empty if allow_empty else rows.sum(xp.ones_like(x)) == 0
+    # log1p(exp(inf)) is inf, with the NaN derivative that the kernels give for a row with +inf.
+    infinity = xp.log1p(xp.exp(rows.sum(xp.where(x == math.inf, x, 0.0))))
+    # As a factor, NaN reaches every derivative of an invalid row too.
+    x = x * xp.where(xp.isfinite(row_max) | is_allowed, xp.ones_like(row_max), math.nan)
+    shift = xp.where(is_empty, 0.0, row_max)
+
+    # A class with over half of the probability is itself the shift, and its own gap the constant 0. Its gradient is
+    # then minus the sum of the others', and not a difference of two nearly equal terms.
+    total = rows.sum(xp.exp((rows.framework.stop_gradient(x) / 2 - shift / 2) / (temperature / 2)))
+    has_winner = ~is_empty & (total < 2)
+    is_winner = has_winner & (x == row_max)
+    shift = xp.where(has_winner, rows.sum(xp.where(is_winner, x, 0.0)), shift)
+    half_gaps = xp.where(is_winner, 0.0, x / 2 - shift / 2) / temperature
+    exps = rows.exp(rows.masked(2 * half_gaps, -math.inf))
+    others = rows.sum(xp.where(is_winner, 0.0, exps))
+    rest = xp.where(has_winner | is_empty, others, others - 1)
+    logsumexp = xp.where(row_max == math.inf, infinity, shift / temperature + xp.log1p(rest))
+    return Normalised(half_gaps, exps, rest, xp.where(is_empty, -math.inf, logsumexp))
+
+
+def _softmax(rows: Rows, x: Any, bias: Any, where: Any) -> dict[str, Any]:
+    return {"y": rows.masked(normalised(rows, rows.read(x)).probabilities(), 0.0)}
+
+
+def _log_softmax(rows: Rows, x: Any, bias: Any, where: Any) -> dict[str, Any]:
+    return {"y": rows.masked(2 * normalised(rows, rows.read(x)).half_log_probabilities(rows.xp), -math.inf)}
+
+
+def _softmax_backward(rows: Rows, y: Any, dy: Any, where: Any) -> dict[str, Any]:
+    y, dy = rows.read(y), rows.read(dy)
+    return {"dx": rows.masked(y * (dy - rows.sum(y * dy)), 0.0)}
+
+
+def _log_softmax_backward(rows: Rows, y: Any, dy: Any, where: Any) -> dict[str, Any]:
+    y, dy = rows.read(y), rows.read(dy)
+    return {"dx": rows.masked(dy - rows.xp.exp(y) * rows.sum(dy), 0.0)}
+
+
+def _softmax_gradient(rows: Rows, y: Any, dy: Any, where: Any) -> dict[str, Any]:
+    """A constant added to dy changes nothing, so the winner's dy is subtracted from all. Then nothing cancels there."""
+    xp, dy = rows.xp, rows.read(dy)
+    is_winner = rows.read(y) > 0.6  # Not 0.5, which two rounded probabilities could both exceed.
+    centred = xp.where(is_winner, 0.0, dy - rows.sum(xp.where(is_winner, dy, 0.0)))
+    by_z = _softmax_backward(rows, y, centred, where)["dx"]
+    return {"dx": by_z / rows.temperature(), "dbias": by_z}
+
+
+X, Y, DY = Operand("x"), Operand("y"), Operand("dy", linear=True)
+BIAS = Operand("bias", optional=True, broadcasts=True)
+DX, DBIAS = Operand("dx"), Operand("dbias")
+
+SOFTMAX_GRADIENT = declare(
+    Op(
+        "softmax_gradient",
+        inputs=(Y, DY, WHERE),
+        outputs=(DX, DBIAS),
+        scalars=("temperature",),
+        formula=_softmax_gradient,
+        kernel="softmax.SoftmaxGradient",
+    )
+)
+SOFTMAX = declare(
+    Op(
+        "softmax",
+        inputs=(X, BIAS, WHERE),
+        outputs=(Y,),
+        scalars=("temperature", "alpha"),
+        formula=_softmax,
+        kernel="softmax.Softmax",
+        gradient=SOFTMAX_GRADIENT,
+    )
+)
+
+# It starts again from x, since the exp of a log-probability that was rounded to bfloat16 can be 6% off.
+LOG_SOFTMAX_GRADIENT = declare(
+    Op(
+        "log_softmax_gradient",
+        inputs=(X, DY, BIAS, WHERE),
+        outputs=(DX, DBIAS),
+        scalars=("temperature",),
+        formula=pullback(_log_softmax, "x", "bias", "where"),
+        kernel="softmax.LogSoftmaxGradient",
+    )
+)
+LOG_SOFTMAX = declare(
+    Op(
+        "log_softmax",
+        inputs=(X, BIAS, WHERE),
+        outputs=(Y,),
+        scalars=("temperature", "alpha"),
+        formula=_log_softmax,
+        kernel="softmax.LogSoftmax",
+        gradient=LOG_SOFTMAX_GRADIENT,
+    )
+)
+
+SOFTMAX_BACKWARD = declare(
+    Op(
+        "softmax_backward",
+        inputs=(Y, DY, WHERE),
+        outputs=(DX,),
+        scalars=("alpha",),
+        formula=_softmax_backward,
+        kernel="softmax.SoftmaxBackward",
+    )
+)
+LOG_SOFTMAX_BACKWARD = declare(
+    Op(
+        "log_softmax_backward",
+        inputs=(Y, DY, WHERE),
+        outputs=(DX,),
+        scalars=("alpha",),
+        formula=_log_softmax_backward,
+        kernel="softmax.LogSoftmaxBackward",
+    )
+)

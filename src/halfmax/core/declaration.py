@@ -1,0 +1,96 @@
+"""The record that declares an op, and the request that describes one call of it.
+
+The front ends and back ends know no op by name. Shape checks, result shapes, batching, the registered operators and
+what autograd saves all follow from these records. The declarations themselves are in `halfmax.ops`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Formula: TypeAlias = Callable[..., dict[str, Any]]
+"""`formula(rows, **inputs)` gives results by name, in a framework's own operations. See `core.formulas.Rows`."""
+
+
+class Operand(NamedTuple):
+    """An input or a result of an op."""
+
+    name: str
+    per: Literal["element", "row", "class", "call"] = "element"
+    """What it holds one value for. A row is all the elements that differ only along the reduced axes."""
+    kind: Literal["float", "mask", "index", "unchecked_index"] = "float"
+    """An "index" must name an element of its row, or be `ignore_index`."""
+    optional: bool = False
+    broadcasts: bool = False
+    """Whether it broadcasts with the first input, which it may enlarge. A mask only broadcasts to the others."""
+    linear: bool = False
+    """True for an upstream gradient: the op is linear in these, taken together."""
+
+
+WHERE = Operand("where", kind="mask", optional=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation along the rows of arrays."""
+
+    name: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    """A call asks for some of these and of the statistics."""
+    formula: Formula
+    """It runs on devices with no kernel, and is differentiated wherever `gradient` does not serve."""
+    kernel: str | Formula | None
+    """Either "file.Class" in each back end's `kernels` folder, or a function that calls other ops' kernels."""
+    statistics: tuple[Operand, ...] = ()
+    """Further results, which have no derivative. They are mostly kept for the gradient op."""
+    scalars: tuple[str, ...] = ()
+    """The fields of `Scalars` that it reads."""
+    gradient: "Op | None" = None
+    """The op for first derivatives, matched by name: its input "dy" is the upstream gradient of this op's output "y",
+    its output "dx" is the gradient by the input "x", and its other inputs are what autograd saves."""
+    widens: bool = False
+    """Whether its results are float32 for 16-bit inputs, as a loss is."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def result(self, name: str) -> Operand:
+        return {each.name: each for each in self.outputs + self.statistics}[name]
+
+
+OPS: dict[str, Op] = {}
+"""Every declared op, by name. The PyTorch front end registers an operator for each."""
+
+
+def declare(op: Op) -> Op:
+    OPS[op.name] = op
+    return op
+
+
+class Request(NamedTuple):
+    """All that is known of a checked call, apart from its arrays and the values of its scalars."""
+
+    op: Op
+    axes: tuple[int, ...]
+    """The reduced axes, sorted."""
+    results: tuple[str, ...]
+    dtype: str
+    """The format of every result."""
+    scalars_used: tuple[str, ...] = ()
+    """The scalars that differ from their defaults."""
+    needs_float64: bool = False
+    """Whether a scalar is too large or too small for float32 arithmetic."""
+    keepdims: bool = True
+    """Whether results with one value a row keep the reduced axes, with size 1."""
+    batch_axes: int = 0
+    """How many leading axes `vmap` has added. A result with one value a call keeps these."""
+
+    def for_op(self, op: Op, results: tuple[str, ...], dtype: str) -> "Request":
+        """A request for another op on the same rows, with the same scalars."""
+        used = tuple([name for name in self.scalars_used if name in op.scalars])
+        return Request(op, self.axes, results, dtype, used, self.needs_float64, self.keepdims, self.batch_axes)
+
+    def gradient_op(self) -> Op | None:
+        """Gradient kernels assume an unscaled result, so a call with `alpha` differentiates the formula."""
+        return None if "alpha" in self.scalars_used else self.op.gradient

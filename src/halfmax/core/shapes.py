@@ -1,0 +1,81 @@
+"""The shapes of an op's operands, which follow from its declaration.
+
+Operands travel in the shapes that users give. Kernels and formulas see them *aligned*: all with one rank, so that they
+broadcast against each other. A value for each row then has size 1 on the reduced axes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from halfmax.core.arguments import Shape
+from halfmax.core.declaration import Op, Operand, Request
+
+
+def missing_axes(operand: Operand, ndim: int, rank: int, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """Where an operand with `ndim` axes needs new ones of size 1, to be aligned at `rank`."""
+    if ndim == rank or ndim == 0 or operand.per == "element":
+        return tuple(range(rank - ndim))
+    return axes if operand.per == "row" else tuple([axis for axis in range(rank) if axis not in axes])
+
+
+def rank_of(op: Op, ndims: Sequence[int | None]) -> int:
+    return max(
+        [ndim for operand, ndim in zip(op.inputs, ndims, strict=True) if ndim is not None and operand.per == "element"]
+    )
+
+
+def with_axes(values: Sequence[Any], missing: tuple[int, ...], filler: Any) -> tuple[Any, ...]:
+    """A shape, strides or an index, with `filler` inserted at the missing axes."""
+    longer = list(values)
+    for axis in missing:
+        longer.insert(axis, filler)
+    return tuple(longer)
+
+
+def expanded(array: Any, missing: tuple[int, ...]) -> Any:
+    return array[with_axes([slice(None)] * array.ndim, missing, None)] if missing else array
+
+
+def aligned(request: Request, inputs: Sequence[Any]) -> list[Any]:
+    """Views of the inputs, of any library, with one rank. An input that the call lacks stays None."""
+    rank = rank_of(request.op, [None if each is None else each.ndim for each in inputs])
+    return [
+        None if each is None else expanded(each, missing_axes(operand, each.ndim, rank, request.axes))
+        for operand, each in zip(request.op.inputs, inputs, strict=True)
+    ]
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    """Of aligned shapes that are known to broadcast. Sizes may be symbolic, so NumPy's function will not do."""
+    full = shapes[0]
+    for shape in shapes[1:]:
+        full = tuple([other if size == 1 else size for size, other in zip(full, shape, strict=True)])
+    return tuple(full)
+
+
+def full_shape(aligned_inputs: Sequence[Any]) -> Shape:
+    return broadcast_shape([tuple(each.shape) for each in aligned_inputs if each is not None])
+
+
+def collapsed_axes(request: Request, name: str, rank: int) -> tuple[int, ...]:
+    """The axes on which a result has size 1 while it is aligned."""
+    per = request.op.result(name).per
+    return () if per == "element" else request.axes if per == "row" else tuple(range(request.batch_axes, rank))
+
+
+def dropped_axes(request: Request, name: str, rank: int) -> tuple[int, ...]:
+    """The axes that an aligned result loses on its way to the caller."""
+    return () if request.keepdims else collapsed_axes(request, name, rank)
+
+
+def aligned_result_shape(request: Request, name: str, shape: Shape) -> Shape:
+    collapsed = collapsed_axes(request, name, len(shape))
+    return tuple([1 if axis in collapsed else size for axis, size in enumerate(shape)])
+
+
+def without_axes(values: Sequence[Any], dropped: tuple[int, ...]) -> tuple[Any, ...]:
+    return tuple([each for axis, each in enumerate(values) if axis not in dropped])
+
+
+def squeezed(array: Any, dropped: tuple[int, ...]) -> Any:
+    return array.squeeze(dropped) if dropped else array
