@@ -1,16 +1,11 @@
 """Half-precision kernels that store narrow, accumulate wide and round once."""
 
 from halfmax import gaussians, reference, testing
-from halfmax.ops.losses import cross_entropy, cross_entropy_and_grad, entropy, log_prob, log_prob_and_entropy
-from halfmax.ops.softmax import (
-    get_num_threads,
-    log_softmax,
-    log_softmax_backward,
-    logsumexp,
-    set_num_threads,
-    softmax,
-    softmax_backward,
-)
+from halfmax.frontends.threads import get_num_threads, set_num_threads
+from halfmax.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
+from halfmax.ops.logsumexp import logsumexp
+from halfmax.ops.row_losses import entropy, log_prob, log_prob_and_entropy
+from halfmax.ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
 from halfmax.verify.checking import check
 from halfmax.verify.comparison import compare
 from halfmax.verify.distances import relative_error

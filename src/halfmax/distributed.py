@@ -1,8 +1,8 @@
 """The losses for PyTorch logits that are sharded by class over a `torch.distributed` group.
 
 Rank r holds the r-th stretch of the classes, for all the rows. Class indices count over all classes and, like
-`weight`, are passed whole on every rank; probabilities are sharded like the logits. Each function makes one
-collective call, and its gradient none. Every rank gets the same bits, and the same errors for bad class indices.
+`weight`, are passed whole on every rank; probabilities are sharded like the logits. Each function makes two
+small all-gathers, and its gradient none. Every rank gets the same bits, and the same errors.
 
 Beside the arguments of their namesakes in `halfmax`, they take:
 
@@ -16,9 +16,11 @@ from typing import Any
 
 from halfmax.core import loss_arguments
 from halfmax.core.arguments import alias, as_integer
+from halfmax.core.array_types import Reduction
 from halfmax.core.extras import import_extra
 from halfmax.core.loss_arguments import LossOptions
-from halfmax.frontends import losses
+from halfmax.ops.cross_entropy import LossCall
+from halfmax.ops.row_losses import row_losses
 
 torch = import_extra("torch", "torch")
 
@@ -32,7 +34,7 @@ def cross_entropy(
     shard_sizes: Sequence[int] | None = None,
     weight: Any = None,
     ignore_index: int = -100,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
@@ -42,25 +44,25 @@ def cross_entropy(
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
     shards = _shards(logits, axis, group, shard_sizes, weight)
     options = LossOptions(ignore_index, reduction, label_smoothing, z_loss, softcap)
-    return losses.cross_entropy(shards, logits, target, axis, weight, options, None, sum(shards.sizes))
+    return LossCall(shards, logits, target, axis, weight, options, sum(shards.sizes)).loss()[0]
 
 
 def log_prob(logits: Any, index: Any, axis: int = -1, **options: Any) -> Any:
     """`halfmax.log_prob` over all the ranks' classes."""
-    return _scores(("log_prob",), logits, index, axis, **options)[0]
+    return _row_losses(("log_prob",), logits, index, axis, **options)[0]
 
 
 def entropy(logits: Any, axis: int = -1, **options: Any) -> Any:
     """`halfmax.entropy` over all the ranks' classes."""
-    return _scores(("entropy",), logits, None, axis, **options)[0]
+    return _row_losses(("entropy",), logits, None, axis, **options)[0]
 
 
 def log_prob_and_entropy(logits: Any, index: Any, axis: int = -1, **options: Any) -> tuple[Any, Any]:
     """`halfmax.log_prob_and_entropy` over all the ranks' classes."""
-    return _scores(("log_prob", "entropy"), logits, index, axis, **options)
+    return _row_losses(("log_prob", "entropy"), logits, index, axis, **options)
 
 
-def _scores(
+def _row_losses(
     wanted: tuple[str, ...],
     logits: Any,
     index: Any,
@@ -75,11 +77,11 @@ def _scores(
 ) -> Any:
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
     shards = _shards(logits, axis, group, shard_sizes, None)
-    return losses.scores(shards, wanted, logits, index, axis, temperature, softcap, ignore_index)
+    return row_losses(shards, wanted, logits, index, axis, temperature, softcap, ignore_index)
 
 
 def _shards(logits: Any, axis: Any, group: Any, sizes: Any, weight: Any) -> Any:
-    """A mistake that only some ranks could see must not raise here, or the others would wait for them."""
+    """Only mistakes that every rank can see raise here. Otherwise the ranks that saw none would wait for ever."""
     from halfmax.frontends.torch.sharded import Shards
 
     if not isinstance(logits, torch.Tensor):

@@ -9,13 +9,22 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.exceptions import AxisError
 
-from halfmax.core.formats import Array, format_of
+from halfmax.core.formats import KERNEL_FORMATS, Array, format_of, require_format
+from halfmax.core.scalars import DEFAULT_SCALARS, Scalars
 
 Axis: TypeAlias = int | Sequence[int] | None
 Shape: TypeAlias = tuple[int, ...]
 
 TEMPERATURE_LIMIT = 1e300
 """Temperatures lie between this and its reciprocal, where float64 can still scale by them."""
+
+FORMAT_NAMES = tuple(each.name for each in KERNEL_FORMATS)
+
+
+def format_name(dtype: Any, argument: str) -> str:
+    """The name of a kernel's format, from a name or any library's dtype."""
+    name = str(dtype).removeprefix("torch.")
+    return name if name in FORMAT_NAMES else require_format(dtype, argument, KERNEL_FORMATS).name
 
 
 def reduced_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
@@ -56,11 +65,16 @@ def real_array(values: Any, argument: str) -> Array:
     return array.astype(np.float64)
 
 
-def mask_array(where: Any, shape: Shape) -> Array:
-    """`where` as a boolean NumPy array, checked to broadcast to `shape`."""
+def boolean_array(where: Any) -> Array:
     mask = plain_array(where, "where")
     if mask.dtype.kind != "b":
         raise not_boolean(mask.dtype)
+    return mask
+
+
+def mask_array(where: Any, shape: Shape) -> Array:
+    """`where` as a boolean NumPy array, checked to broadcast to `shape`."""
+    mask = boolean_array(where)
     check_broadcasts(mask.shape, shape)
     return mask
 
@@ -73,19 +87,13 @@ def not_boolean(dtype: Any) -> TypeError:
     return TypeError(f"where holds {dtype} data; accepted: booleans, with False to leave an element out")
 
 
-def weighted_shape(shape: Shape, weights: Shape) -> Shape:
-    """The shape to which the input and `b` both broadcast."""
+def weighted_shape(shape: Shape, weights: Shape, argument: str = "b") -> Shape:
+    """The shape to which the input and another argument both broadcast."""
     rank = max(len(shape), len(weights))
     pairs = list(zip((1,) * (rank - len(shape)) + shape, (1,) * (rank - len(weights)) + weights, strict=True))
     if any([size != other and size != 1 and other != 1 for size, other in pairs]):
-        raise ValueError(f"b has shape {weights}; it must broadcast with the input's shape, {shape}")
+        raise ValueError(f"{argument} has shape {weights}; it must broadcast with the input's shape, {shape}")
     return tuple([other if size == 1 else size for size, other in pairs])
-
-
-def check_out(shape: Shape, dtype: str, input_shape: Shape, asked_dtype: str | None) -> None:
-    check_same_shape("out", shape, input_shape)
-    if asked_dtype is not None and asked_dtype != dtype:
-        raise ValueError(f"dtype is {asked_dtype}, but out is {dtype}; they must agree")
 
 
 def check_own_memory(shape: Shape, byte_strides: Sequence[int], itemsize: int) -> None:
@@ -98,9 +106,16 @@ def check_own_memory(shape: Shape, byte_strides: Sequence[int], itemsize: int) -
         span += stride * (size - 1)
 
 
-def check_scalars(temperature: float, alpha: float, beta: float, has_out: bool) -> None:
+def row_scalars(temperature: Any, alpha: Any, beta: Any) -> Scalars:
+    """The checked scalars of the softmax family."""
+    if not type(temperature) is type(alpha) is type(beta) is float:
+        temperature = real_number(temperature, "temperature")
+        alpha, beta = real_number(alpha, "alpha"), real_number(beta, "beta")
+    if temperature == 1 and alpha == 1 and beta == 0:
+        return DEFAULT_SCALARS
     check_temperature(temperature)
-    check_blend(alpha, beta, has_out)
+    check_blend(alpha, beta, True)
+    return Scalars(temperature, alpha, beta)
 
 
 def check_broadcasts(mask_shape: Shape, shape: Shape) -> None:
@@ -120,6 +135,14 @@ def real_number(value: Any, argument: str) -> float:
         return float(value)
     if "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer):
         raise TypeError(f"{argument} is a traced array; accepted: a Python number (or scale the arrays yourself)")
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        has_tangent = sys.modules["torch"].autograd.forward_ad.unpack_dual(value).tangent is not None
+        if value.requires_grad or has_tangent:
+            raise TypeError(
+                f"{argument} is a tensor that requires a gradient, but options get none; "
+                "scale the arrays by it yourself, or detach it if it is not being learned"
+            )
+    refuse_masked_array(value, argument)
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or np.ndim(value) or np.iscomplexobj(value):
         raise TypeError(f"{argument} is {value!r}; accepted: one real number")
     return float(value)

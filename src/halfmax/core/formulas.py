@@ -41,8 +41,9 @@ class Rows:
     ) -> None:
         self.framework, self.xp, self.request, self.scalars = framework, framework.xp, request, scalars
         self.inputs, self.run, self.where = inputs, run, inputs.get("where")
-        given = [each for each in inputs.values() if each is not None]
-        self.shape, self.widest = shapes.full_shape(given), framework.widest(given[0])
+        given = [None if each is None else tuple(each.shape) for each in inputs.values()]
+        self.shape = shapes.full_shape(request.op, given, request.axes)
+        self.widest = framework.widest(inputs[request.op.inputs[0].name])
         formats = [
             inputs[each.name].dtype
             for each in request.op.inputs

@@ -39,3 +39,12 @@ def merged(axes: list[Axis], operands: int) -> list[Axis]:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """The strides of an array with no gaps, whose axes lie in this order, innermost first."""
+    strides = [0] * len(shape)
+    for axis in order:
+        strides[axis] = itemsize
+        itemsize = itemsize * shape[axis]
+    return tuple(strides)

@@ -66,13 +66,27 @@ def rank_of(values: Any, argument: str) -> int:
     return values.ndim if hasattr(values, "ndim") else plain_array(values, argument).ndim
 
 
+def holds_probabilities(target: Any, logits: Shape, axis: int, ignore_index: int) -> bool:
+    """Whether `target` has the logits' rank. If so, it is checked as probabilities."""
+    array = target if hasattr(target, "dtype") else plain_array(target, "target")
+    if array.ndim != len(logits):
+        return False
+    if "int" in str(array.dtype):
+        raise TypeError(
+            f"target holds integers of shape {tuple(array.shape)}; accepted: class indices of shape "
+            f"{logits[:axis] + logits[axis + 1 :]}, or probabilities as floats in the logits' shape, {logits}"
+        )
+    check_soft_target(tuple(array.shape), logits, axis, ignore_index)
+    return True
+
+
 def index_array(values: Any, argument: str) -> Array:
     """`values` as a NumPy array of native int32 or int64."""
     array = plain_array(values, argument)
     if array.dtype.kind not in "iu" and array.size:
         raise not_indices(argument, array.dtype)
     if array.dtype.kind == "u" and array.itemsize == 8:
-        array = np.minimum(array, LARGEST_INDEX)  # Or it could wrap round to the ignored one.
+        array = np.minimum(array, LARGEST_INDEX)  # As int64, a larger one could wrap round to ignore_index.
     return array if array.dtype in (np.int32, np.int64) else np.asarray(array, np.int64)
 
 

@@ -45,16 +45,15 @@ def aligned(request: Request, inputs: Sequence[Any]) -> list[Any]:
     ]
 
 
-def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    """Of aligned shapes that are known to broadcast. Sizes may be symbolic, so NumPy's function will not do."""
-    full = shapes[0]
-    for shape in shapes[1:]:
-        full = tuple([other if size == 1 else size for size, other in zip(full, shape, strict=True)])
+def full_shape(op: Op, input_shapes: Sequence[Shape | None], axes: tuple[int, ...]) -> Shape:
+    """The shape to which the inputs broadcast. Sizes may be symbolic, so NumPy's function will not do."""
+    rank = rank_of(op, [None if each is None else len(each) for each in input_shapes])
+    full = [1] * rank
+    for operand, shape in zip(op.inputs, input_shapes, strict=True):
+        if shape is not None:
+            own = with_axes(shape, missing_axes(operand, len(shape), rank, axes), 1)
+            full = [other if size == 1 else size for size, other in zip(full, own, strict=True)]
     return tuple(full)
-
-
-def full_shape(aligned_inputs: Sequence[Any]) -> Shape:
-    return broadcast_shape([tuple(each.shape) for each in aligned_inputs if each is not None])
 
 
 def collapsed_axes(request: Request, name: str, rank: int) -> tuple[int, ...]:

@@ -1,54 +1,38 @@
-"""Front ends unwrap one library's arrays, allocate the result and register derivatives."""
+"""A front end runs any declared op on one library's arrays: it checks the call, tracks derivatives and launches."""
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from halfmax.frontends.numpy import rows as numpy_rows
-from halfmax.frontends.numpy import scores as numpy_scores
+from halfmax.frontends import numpy
+from halfmax.frontends.requests import Frontend
 
-_BY_TYPE: dict[type, Callable[..., Any]] = {}
+__all__ = ["Frontend", "frontend_for"]
+
+_NUMPY = cast(Frontend, numpy)
+_BY_TYPE: dict[type, Frontend] = {}
 
 
-def frontend_for(array: Any) -> Callable[..., Any]:
-    """The `apply` function for this kind of array."""
+def frontend_for(array: Any) -> Frontend:
+    """A framework's front end is imported when its first array appears."""
     if type(array) is np.ndarray:
-        return numpy_rows.apply
-    torch = sys.modules.get("torch")
-    # A compiled function must not change the table, nor be compiled again whenever another call does.
-    if torch and torch.compiler.is_compiling() and isinstance(array, torch.Tensor):
-        from halfmax.frontends.torch import apply
-
-        return apply
-    known = _BY_TYPE.get(type(array))
-    if known:
-        return known
-    if _is_from("torch", "Tensor", array):
-        from halfmax.frontends.torch import apply
-    elif _is_from("jax", "Array", array):
-        from halfmax.frontends.jax.rows import apply
-    else:
-        return numpy_rows.apply
-    _BY_TYPE[type(array)] = apply
-    return apply
+        return _NUMPY
+    # torch.compile guards on whatever a function reads, so a table that grows would make it compile again.
+    if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
+        return _find(array)
+    if type(array) not in _BY_TYPE:
+        _BY_TYPE[type(array)] = _find(array)
+    return _BY_TYPE[type(array)]
 
 
-def scorer_for(array: Any) -> Any:
-    """The `scores` module for this kind of array. `losses.Scorer` says what it holds."""
-    if _is_from("torch", "Tensor", array):
-        from halfmax.frontends.torch import scores as torch_scores
+def _find(array: Any) -> Any:
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        import halfmax.frontends.torch as torch
 
-        return torch_scores
-    if _is_from("jax", "Array", array):
-        from halfmax.frontends.jax import scores as jax_scores
+        return torch
+    if "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array):
+        import halfmax.frontends.jax as jax
 
-        return jax_scores
-    return numpy_scores
-
-
-def _is_from(library: str, kind: str, array: Any) -> bool:
-    """A library that is not yet imported cannot have made it."""
-    module = sys.modules.get(library)
-    return module is not None and isinstance(array, getattr(module, kind))
+        return jax
+    return _NUMPY

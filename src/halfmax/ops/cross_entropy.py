@@ -261,7 +261,7 @@ CROSS_ENTROPY_GRADIENT = declare(
             LOGITS,
             SOFT,
             WEIGHT,
-            INDEX,
+            INDEX._replace(kind="unchecked_index"),
             *per_row(*STATISTICS, optional=True),
             *[Operand("d" + each.name, each.per, optional=True, linear=True) for each in LOSSES],
         ),

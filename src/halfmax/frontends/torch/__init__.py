@@ -1,6 +1,13 @@
-"""The front end for PyTorch tensors."""
+"""The front end for PyTorch tensors. Importing it registers the operators in `torch.ops.halfmax`.
 
-from halfmax.frontends.torch import scores
-from halfmax.frontends.torch.entry import apply
+A call goes straight down: `entry` checks it, `autograd` records it, and `launch` runs its kernel. While a compiler or
+a transform is watching, it passes through one of the `operators` on the way.
+"""
 
-__all__ = ["apply", "scores"]
+from halfmax.frontends.torch.entry import apply, as_floats, as_index, as_mask, number
+from halfmax.frontends.torch.launch import FRAMEWORK
+from halfmax.frontends.torch.registration import register
+
+__all__ = ["FRAMEWORK", "apply", "as_floats", "as_index", "as_mask", "number"]
+
+register()

@@ -1,127 +1,139 @@
-"""Derivatives. First-order gradients run kernels; all others differentiate the op's formula."""
+"""Derivatives. A first-order gradient runs the op's gradient op; every other derivative comes from its formula."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from halfmax.core.old_ops import TANGENTS, Request
-from halfmax.frontends.torch.launch import DTYPES
-from halfmax.frontends.torch.operator import LIBRARY, as_request, by_formula, compute, is_eager, is_plain
-
-_NAMES = {dtype: as_numpy.name for dtype, as_numpy in DTYPES.items()}
+from halfmax.core.declaration import Request
+from halfmax.core.scalars import Scalars
+from halfmax.frontends.derivatives import has_gradient_kernel, input_gradient, saved_names
+from halfmax.frontends.torch import launch, operators, private
 
 
-def is_ordinary(tensor: Tensor, on_card: bool = False) -> bool:
-    """Whether this is a plain tensor in a kernel's format, with no transform or forward mode around."""
-    return is_eager() and forward_ad._current_level < 0 and is_plain(tensor, on_card) and tensor.dtype in DTYPES
+def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> Sequence[Tensor]:
+    """An op's results, with whatever derivatives PyTorch may ask for."""
+    if not launch.has_kernels(inputs[0]):
+        return launch.by_formula(request, scalars, inputs)
+    if _functions_fail():
+        return _with_derivatives_of_the_formula(request, scalars, inputs)
+    if private.are_transforms_active():
+        return _Transformable.apply(_Call(request, scalars), *inputs)
+    if not private.is_eager():
+        return operators.call(request, scalars, inputs)  # It comes back through `autograd_kernel`.
+    if wants_gradient(inputs):
+        return _Eager.apply(_Call(request, scalars), *inputs)
+    return operators.compute(request, scalars, inputs)
 
 
-def is_differentiated(first: Tensor, second: Tensor | None) -> bool:
-    wants_gradient = first.requires_grad or (second is not None and second.requires_grad)
-    return forward_ad._current_level >= 0 or (wants_gradient and torch.is_grad_enabled())
+def autograd_kernel(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> Sequence[Tensor]:
+    """An operator's Autograd kernel, for compiled and exported graphs."""
+    if any(map(private.has_tangent, inputs)):
+        return _with_derivatives_of_the_formula(request, scalars, inputs)
+    if wants_gradient(inputs):
+        return _Eager.apply(_Call(request, scalars), *inputs)
+    guard = private.below_autograd()
+    if guard is None:
+        return operators.kernel(request, scalars, inputs)
+    with guard:
+        return operators.call(request, scalars, inputs)
 
 
-def differentiable(request: Request, first: Tensor, second: Tensor | None, mask: Tensor | None) -> Tensor:
-    if functions_fail():
-        value = compute(request, first.detach(), None if second is None else second.detach(), mask)
-        return with_derivatives_of(by_formula(request, first, second, mask), value)
-    if not is_eager():
-        return _Transformable.apply(first, second, mask, Opaque(request))
-    if is_differentiated(first, second):
-        return Eager.apply(first, second, mask, request)
-    return compute(request, first, second, mask)
+def wants_gradient(tensors: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any([each is not None and each.requires_grad for each in tensors])
 
 
-def with_derivatives_of(formula: Tensor, value: Tensor) -> Tensor:
-    """The formula supplies derivatives of every order, and the kernel the value."""
-    return torch.where(formula.isfinite(), value + (formula - formula.detach()), formula)
-
-
-def functions_fail() -> bool:
+def _functions_fail() -> bool:
     """Where an autograd.Function raises or, as under nested forward modes, silently has a zero derivative."""
-    if forward_ad._current_level >= 0:
+    if private.is_in_forward_mode():
         return True
-    return torch._C._are_functorch_transforms_active() and (
-        torch.compiler.is_compiling()
-        or any(each.key().name == "Functionalize" for each in torch._C._functorch.get_interpreter_stack())
-    )
+    return private.are_transforms_active() and (torch.compiler.is_compiling() or private.is_functionalizing())
 
 
-def _save(ctx: Any, request: Request, first: Tensor, second: Any, mask: Any, result: Tensor) -> None:
-    ctx.request, ctx.dtype = request, _NAMES[first.dtype]
-    ctx.has_kernel = request.op in TANGENTS and request.alpha == 1
-    ctx.save_for_backward(result if ctx.has_kernel and request.op == "softmax" else first, second, mask)
+def _with_derivatives_of_the_formula(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
+    """The kernel gives each value. The formula, less its own value, adds 0 to that and derivatives of every order."""
+    values = operators.compute(request, scalars, [None if each is None else each.detach() for each in inputs])
+    results = []
+    for value, formula in zip(values, launch.by_formula(request, scalars, inputs), strict=True):
+        # inf - inf is not 0, so a result that is not finite on both sides is the formula's own.
+        special = torch.where(value.isfinite(), value, formula)
+        results.append(torch.where(formula.isfinite(), value + (formula - formula.detach()), special))
+    return results
 
 
-def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
-    request, (first, second, mask) = ctx.request, ctx.saved_tensors
-    if ctx.has_kernel:
-        return differentiable(request.tangent().transpose(ctx.dtype), first, upstream, mask), None
-    if second is None:
-        return torch.func.vjp(lambda x: by_formula(request, x, None, mask), first)[1](upstream)[0], None
-    return torch.func.vjp(lambda a, b: by_formula(request, a, b, mask), first, second)[1](upstream)
+class _Call:
+    """Not a tuple, which the transforms would take apart."""
+
+    def __init__(self, request: Request, scalars: Scalars) -> None:
+        self.request, self.scalars = request, scalars
 
 
-class Eager(torch.autograd.Function):
+def _save(ctx: Any, call: _Call, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
+    """What the gradient op needs; and all the inputs, if one of them can get its gradient only from the formula."""
+    request, op = call.request, call.request.op
+    names = [each.name for each in op.inputs]
+    known = dict(zip([*names, *request.results], [*inputs, *results], strict=True))
+    floats = [each.name for each in op.inputs if each.kind == "float" and known[each.name] is not None]
+    needed = [] if op.gradient is None else saved_names(op.gradient)
+    needed += [] if all([has_gradient_kernel(request, name) for name in floats]) else names
+    saved = {name: each for name, each in known.items() if name in needed and each is not None}
+    ctx.call, ctx.names = call, list(saved)
+    ctx.described = {name: (known[name].shape, str(known[name].dtype).removeprefix("torch.")) for name in floats}
+    ctx.save_for_backward(*saved.values())
+    if op.statistics:
+        ctx.mark_non_differentiable(*[known[each.name] for each in op.statistics if each.name in request.results])
+
+
+def _backward(ctx: Any, *upstreams: Any) -> tuple[Any, ...]:
+    request, scalars, op = ctx.call.request, ctx.call.scalars, ctx.call.request.op
+    pairs = zip(request.results, upstreams, strict=True)
+    given = {name: each for name, each in pairs if each is not None and op.result(name) not in op.statistics}
+    known = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    wanted = [each.name for each, needs in zip(op.inputs, ctx.needs_input_grad[1:], strict=True) if needs and given]
+    with_upstreams = known | {"d" + name: each for name, each in given.items()}
+    gradients = {
+        name: input_gradient(
+            launch.FRAMEWORK, differentiable, request, scalars, with_upstreams, name, *ctx.described[name]
+        )
+        for name in wanted
+        if has_gradient_kernel(request, name)
+    }
+    if len(gradients) < len(wanted):
+
+        def formula(varied: dict[str, Tensor]) -> list[Tensor]:
+            inputs = [(known | varied).get(each.name) for each in op.inputs]
+            return launch.by_formula(request._replace(results=tuple(given)), scalars, inputs)
+
+        others = {name: known[name] for name in wanted if name not in gradients}
+        gradients |= torch.func.vjp(formula, others)[1](list(given.values()))[0]
+    return None, *[gradients.get(each.name) for each in op.inputs]
+
+
+class _Eager(torch.autograd.Function):
     """Several times quicker to apply than a Function with `setup_context`."""
 
     @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Any, mask: Any, request: Request) -> Tensor:
-        result = compute(request, first, second, mask)
-        _save(ctx, request, first, second, mask, result)
-        return result
+    def forward(ctx: Any, call: _Call, *inputs: Any) -> tuple[Tensor, ...]:
+        results = operators.compute(call.request, call.scalars, inputs)
+        ctx.set_materialize_grads(False)
+        _save(ctx, call, inputs, results)
+        return tuple(results)
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        return *_gradients(ctx, upstream), None, None
+    backward = staticmethod(_backward)
 
 
 class _Transformable(torch.autograd.Function):
-    """What `torch.func` and `torch.compile` need."""
+    """The form of Function that `torch.func` needs."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(first: Tensor, second: Any, mask: Any, request: Any) -> Tensor:
-        return compute(request.held, first, second, mask)
+    def forward(call: _Call, *inputs: Any) -> tuple[Tensor, ...]:
+        return tuple(operators.compute(call.request, call.scalars, inputs))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        first, second, mask, request = inputs
-        _save(ctx, request.held, first, second, mask, output)
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        _save(ctx, inputs[0], inputs[1:], output)
 
-    backward = Eager.backward
-
-
-class Opaque:
-    """Hides a request from the transforms, which would flatten the tuple."""
-
-    def __init__(self, held: Any) -> None:
-        self.held = held
-
-
-def _through_the_dispatcher(first: Tensor, second: Any, mask: Any, *options: Any) -> Tensor:
-    """For the operator called on its own, as in an exported graph."""
-    request = as_request(*options)
-    if any_has_tangent((first, second)):
-        return differentiable(request, first, second, mask)
-    if any_wants_gradient((first, second)):
-        return Eager.apply(first, second, mask, request)
-    with torch._C._AutoDispatchBelowAutograd():
-        return compute(request, first, second, mask)
-
-
-def any_wants_gradient(tensors: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any([each is not None and each.requires_grad for each in tensors])
-
-
-def any_has_tangent(tensors: Sequence[Any]) -> bool:
-    if forward_ad._current_level < 0:
-        return False
-    return any(each is not None and forward_ad.unpack_dual(each).tangent is not None for each in tensors)
-
-
-LIBRARY.impl("rows", _through_the_dispatcher, "Autograd")
+    backward = staticmethod(_backward)

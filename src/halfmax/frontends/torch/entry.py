@@ -1,138 +1,136 @@
-"""A public call on tensors: its checks, and the choice between the kernels, autograd and the formula."""
+"""A public call on tensors: converting and checking its arguments, and `out=`."""
 
-from functools import lru_cache
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfmax.core import arguments
-from halfmax.core.old_ops import TANGENTS, WEIGHTED, Request, second_name
-from halfmax.frontends.requests import as_asked, checked_request, format_name, with_rank
-from halfmax.frontends.torch import card
-from halfmax.frontends.torch.autograd import Eager, differentiable, is_differentiated, is_ordinary
-from halfmax.frontends.torch.launch import DTYPES, launch
-from halfmax.frontends.torch.operator import are_readable, by_formula, has_kernels, is_plain
+from halfmax.core import arguments, loss_arguments
+from halfmax.core.arguments import FORMAT_NAMES, format_name
+from halfmax.core.declaration import Op, Request
+from halfmax.core.scalars import Scalars
+from halfmax.frontends.requests import as_arrays, cached_request, checked_request, plain_axis
+from halfmax.frontends.torch import launch, operators, private
+from halfmax.frontends.torch.autograd import differentiable, wants_gradient
+from halfmax.frontends.torch.launch import FRAMEWORK
+
+__all__ = ["FRAMEWORK"]
+
+_DTYPES = frozenset(getattr(torch, name) for name in FORMAT_NAMES)
+_SELF = sys.modules[__name__]
 
 
 def apply(
-    op: str,
+    op: Op,
     inputs: tuple[Any, ...],
     axis: Any,
-    where: Any,
-    dtype: Any,
-    out: Any,
-    temperature: Any,
-    alpha: Any,
-    beta: Any,
-    keepdims: bool,
-) -> Tensor:
-    first = inputs[0]
-    second: Any = inputs[1] if len(inputs) == 2 else None
-    # The usual call skips to checks that are cached.
-    is_usual = (
-        where is dtype is out is None
-        and (type(axis) is int or axis is None)
-        and type(temperature) is type(alpha) is type(beta) is float
-    )
-    if is_usual and is_ordinary(first):
-        if len(inputs) == 1 and first.requires_grad and beta == 0 and torch.is_grad_enabled():
-            request = _plain_request(op, first.dtype, first.ndim, axis, temperature, alpha)
-            return as_asked(request, Eager.apply(first, None, None, request), keepdims)
-        if len(inputs) == 1 or (
-            op not in WEIGHTED and is_plain(second) and second.dtype in DTYPES and not is_differentiated(first, second)
-        ):
-            return launch(op, first, second, None, axis, None, None, temperature, alpha, beta, keepdims)
-    elif is_usual and len(inputs) == 1 and beta == 0 and is_ordinary(first, True) and not _autocast_widens(first):
-        request = _plain_request(op, first.dtype, first.ndim, axis, temperature, alpha)
-        return as_asked(request, differentiable(request, first, None, None), keepdims)
-
-    first = float_tensor(first, "x", first, False)
-    if len(inputs) == 2:
-        second = float_tensor(second, second_name(op), first, op in WEIGHTED)
-        if op in WEIGHTED:
-            first = first.expand(arguments.weighted_shape(tuple(first.shape), tuple(second.shape)))
-    mask = None if where is None else _mask(where, first)
-    if dtype is None and out is None and op in TANGENTS and _autocast_widens(first):
-        dtype = torch.float32
-    request = checked_request(op, first, second, mask, axis, dtype, temperature, alpha)
-    beta = arguments.real_number(beta, "beta")
-    arguments.check_scalars(1.0, 1.0, beta, out is not None)
-    second, mask = with_rank(second, first.ndim), with_rank(mask, first.ndim)
+    scalars: Scalars,
+    results: tuple[str, ...],
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+) -> Sequence[Tensor]:
+    tensors, dtype = as_arrays(_SELF, op, inputs, dtype, out)
+    if type(axis) is not int and axis is not None:
+        axis = plain_axis(axis)
+    if dtype is not None:
+        dtype = format_name(dtype, "dtype")
+    elif out is None and not tensors[0].is_cpu and op.gradient is not None and _autocast_widens(tensors):
+        dtype = "float32"
     if out is not None:
-        _check_out(out, first, second, None if dtype is None else request.dtype)
-        return _write(request, first, second, mask, out, beta)
-    return as_asked(request, _evaluate(request, first, second, mask), keepdims)
+        _check_out(out, tensors)
+    check = cached_request if private.is_eager() else checked_request
+    *described, described_out = [None if each is None else (each.shape, each.dtype) for each in (*tensors, out)]
+    request = check(op, tuple(described), axis, scalars, results, dtype, described_out, keepdims)
+    return differentiable(request, scalars, tensors) if out is None else [_write(request, scalars, tensors, out)]
 
 
-def _evaluate(request: Request, first: Tensor, second: Tensor | None, mask: Tensor | None) -> Tensor:
-    return (differentiable if has_kernels(first) else by_formula)(request, first, second, mask)
-
-
-@lru_cache(maxsize=256)
-def _plain_request(op: str, dtype: Any, ndim: int, axis: Any, temperature: float, alpha: float) -> Request:
-    like_the_input = torch.empty((0,) * ndim, dtype=dtype, device="meta")
-    return checked_request(op, like_the_input, None, None, axis, None, temperature, alpha)
-
-
-def _autocast_widens(tensor: Tensor) -> bool:
-    """Autocast runs PyTorch's softmax in float32 on accelerators, and leaves it alone on the CPU."""
-    device = tensor.device.type
-    return device not in ("cpu", "meta") and tensor.dtype.itemsize == 2 and torch.is_autocast_enabled(device)
-
-
-def float_tensor(values: Any, argument: str, first: Tensor, number_takes_its_format: bool) -> Tensor:
-    if number_takes_its_format and isinstance(values, int | float):
-        return torch.full((), values, dtype=first.dtype, device=first.device)
+def as_floats(values: Any, argument: str, first: Any) -> Tensor:
+    # What has no float format of its own gets PyTorch's default, but is not narrowed beside float64.
     if not isinstance(values, Tensor):
         array = arguments.real_array(values, argument)
-        dtype = getattr(torch, format_name(array.dtype, argument)) if array is values else torch.get_default_dtype()
+        dtype = getattr(torch, format_name(array.dtype, argument)) if array is values else _default_dtype(first)
         return torch.tensor(array.astype("float64"), dtype=dtype, device=first.device)
-    check_beside(values, argument, first)
+    _check_beside(values, argument, first)
+    if values.dtype in _DTYPES:
+        return values
     if values.dtype.is_complex:
         raise arguments.not_real(argument, values.dtype)
-    return values if values.dtype.is_floating_point else values.to(torch.get_default_dtype())
+    tensor = values if values.dtype.is_floating_point else values.to(_default_dtype(first))
+    format_name(tensor.dtype, f"the format of {argument}")
+    return tensor
 
 
-def _mask(where: Any, first: Tensor) -> Tensor:
-    if not isinstance(where, Tensor):
-        return torch.tensor(arguments.mask_array(where, tuple(first.shape)).copy(), device=first.device)
-    check_beside(where, "where", first)
-    if where.dtype != torch.bool:
-        raise arguments.not_boolean(where.dtype)
-    return where
+def as_mask(values: Any, first: Tensor) -> Tensor:
+    if not isinstance(values, Tensor):
+        return torch.tensor(arguments.boolean_array(values).copy(), device=first.device)
+    _check_beside(values, "where", first)
+    if values.dtype != torch.bool:
+        raise arguments.not_boolean(values.dtype)
+    return values
 
 
-def check_beside(tensor: Tensor, argument: str, first: Tensor) -> None:
+def as_index(values: Any, argument: str, logits: Tensor, axis: int, ignore_index: int) -> Tensor:
+    if not isinstance(values, Tensor):
+        values = torch.tensor(loss_arguments.index_array(values, argument).copy(), device=logits.device)
+    _check_beside(values, argument, logits)
+    if values.dtype.is_floating_point or values.dtype.is_complex or values.dtype == torch.bool:
+        raise loss_arguments.not_indices(argument, values.dtype)
+    loss_arguments.check_index_shape(argument, tuple(values.shape), tuple(logits.shape), axis)
+    if values.dtype == torch.uint64:
+        signed = values.long()
+        return torch.where(signed < 0, loss_arguments.LARGEST_INDEX, signed)
+    return values if values.dtype in (torch.int64, torch.int32) else values.long()
+
+
+def number(value: float, dtype: Any, first: Tensor) -> Tensor:
+    return torch.full((), value, dtype=dtype, device=first.device)
+
+
+def _default_dtype(first: Any) -> Any:
+    return torch.float64 if first is not None and first.dtype == torch.float64 else torch.get_default_dtype()
+
+
+def _autocast_widens(tensors: Sequence[Any]) -> bool:
+    """Autocast runs PyTorch's softmax in float32 on accelerators, and leaves it alone on the CPU."""
+    device, is_double = (
+        tensors[0].device.type,
+        any([each is not None and each.dtype == torch.float64 for each in tensors]),
+    )
+    return device != "meta" and not is_double and torch.is_autocast_enabled(device)
+
+
+def _check_beside(tensor: Tensor, argument: str, first: Any) -> None:
+    if type(tensor) is not Tensor:
+        arguments.refuse_masked_array(tensor, argument)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{argument} is a sparse or nested tensor; accepted: a dense one")
-    if tensor.device != first.device:
+    if first is not None and tensor.device != first.device:
         raise ValueError(f"{argument} is on {tensor.device}; it must be on the input's device, {first.device}")
 
 
-def _check_out(out: Any, first: Tensor, second: Tensor | None, dtype: str | None) -> None:
+def _check_out(out: Any, tensors: Sequence[Any]) -> None:
     if not isinstance(out, Tensor):
         raise TypeError(f"out is a {type(out).__name__}; accepted: a tensor, as the input is one")
-    check_beside(out, "out", first)
-    arguments.check_out(tuple(out.shape), format_name(out.dtype, "the format of out"), tuple(first.shape), dtype)
-    if is_differentiated(first, second) or is_differentiated(out, None):
+    _check_beside(out, "out", tensors[0])
+    if wants_gradient([*tensors, out]) or any([private.has_tangent(each) for each in (*tensors, out)]):
         raise RuntimeError("out= does not support automatic differentiation, but an argument requires a derivative")
 
 
-def _write(request: Request, first: Tensor, second: Any, mask: Any, out: Tensor, beta: float) -> Tensor:
-    op, axes, temperature, alpha, _ = request
-    if not are_readable((first, second, mask, out)):
-        dtype = format_name(out.dtype if beta == 0 or out.dtype == torch.float64 else torch.float32, "out")
-        result = _evaluate(Request(op, axes, temperature, alpha, dtype), first, second, mask)
+def _write(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Tensor) -> Tensor:
+    beta = scalars.beta
+    if not (launch.has_kernels(out) and operators.can_launch([*inputs, out])):
+        # The result is kept wide until it is blended, so that it is still rounded only once.
+        dtype = request.dtype if beta == 0 or request.dtype == "float64" else "float32"
+        (result,) = differentiable(
+            request.for_op(request.op, request.results, dtype), scalars._replace(beta=0.0), inputs
+        )
         return out.copy_(result + beta * out.to(result.dtype) if beta else result)
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError("out is an inference tensor, which is read-only outside inference mode")
-    first, second, mask = (_apart_from(out, each) for each in (first, second, mask))
-    if first.is_cpu:
-        launch(op, first, second, mask, axes, None, out, temperature, alpha, beta, True)
-    else:
-        arguments.check_own_memory(out.shape, tuple([each * out.itemsize for each in out.stride()]), out.itemsize)
-        card.run_rows(request, first, second, mask, out, beta)
+    launch.by_kernel(request, scalars, [_apart_from(out, each) for each in inputs], out)
     torch.autograd.graph.increment_version(out)
     return out
 

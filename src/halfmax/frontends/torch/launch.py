@@ -1,85 +1,161 @@
-"""Running a kernel on CPU tensors, on PyTorch's own threads."""
+"""Running an op's kernel on plain tensors, on the CPU or a GPU. Nothing here has a derivative."""
 
-import ctypes
+import contextlib
+import importlib.util
 import os
+from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from halfmax.backends.cpu import calls
+from halfmax.backends.cpu.plan import pack_scalars
 from halfmax.backends.cpu.runtime.interface import Plan
 from halfmax.backends.cpu.runtime.launch import run_on_addresses
-from halfmax.core.formats import KERNEL_FORMATS
-from halfmax.core.old_ops import result_of_nothing
+from halfmax.core import arguments, formulas, loss_arguments, shapes
+from halfmax.core.declaration import Request
+from halfmax.core.scalars import Scalars
+from halfmax.frontends.layouts import as_returned, plan_for_cpu, result_layouts
+from halfmax.frontends.torch import private
 
-DTYPES = {getattr(torch, each.name): each.dtype for each in KERNEL_FORMATS}
+FRAMEWORK = formulas.Framework(
+    xp=torch,
+    cast=lambda values, dtype: values if values.dtype == dtype else values.to(dtype),
+    # To PyTorch, no axes means all of them.
+    sum=lambda values, axes: values.sum(axes, keepdim=True) if axes else values,
+    max=lambda values, axes: values.amax(axes, keepdim=True) if axes else values,
+    take_along_axis=lambda values, index, axis: torch.take_along_dim(values, index.long(), axis),
+    arange=lambda count, beside: torch.arange(count, device=beside.device),
+    widest=lambda beside: torch.float64 if beside.is_cpu or beside.is_cuda else torch.float32,
+    stop_gradient=lambda values: values.detach(),
+    vjp=lambda function, primal: torch.func.vjp(function, primal),
+)
 
-# After a PyTorch op, its OpenMP workers spin for a while, and ours would have to fight them for the cores.
-_start_team = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether kernels serve its device. To PyTorch, a ROCm GPU is a CUDA device."""
+    return tensor.is_cpu or (tensor.is_cuda and _has_gpu_backend())
+
+
+@private.constant_to_the_compiler
+def _has_gpu_backend() -> bool:
+    if not _HAS_TRITON:
+        return False
+    from halfmax.backends.gpu import launch as gpu  # Not earlier, since Triton is slow to import.
+
+    return gpu.is_usable()
+
+
+def by_formula(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
+    return formulas.evaluate(FRAMEWORK, request, scalars, inputs)
+
+
+def by_kernel(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Tensor | None = None) -> list[Tensor]:
+    """Class indices are checked only here, since only here are their values at hand under every transform."""
+    for operand, index in zip(request.op.inputs, inputs, strict=True):
+        if operand.kind == "index" and index is not None and index.is_cpu:
+            loss_arguments.check_index_range(index.numpy(), inputs[0].shape[request.axes[0]], scalars.ignore_index)
+    return unchecked(request, scalars, inputs, out)
+
+
+def unchecked(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Tensor | None = None) -> list[Tensor]:
+    """Any input that overlaps `out` must coincide with it."""
+    if callable(request.op.kernel):
+        return formulas.evaluate(FRAMEWORK, request, scalars, inputs, unchecked)
+    if any([each is not None and each.is_cuda for each in inputs]):
+        return _on_gpu(request, scalars, inputs, out)
+    plan = cpu_plan(request, layouts_of(inputs), None if out is None else layouts_of([out])[0])
+    return on_cpu(request, scalars, plan, inputs, out)
+
+
+def layouts_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([None if each is None else (each.shape, each.stride(), each.dtype) for each in tensors])
+
+
+def new_results(request: Request, inputs: Sequence[Any]) -> list[Tensor]:
+    """Uninitialised, in the layouts that every way of running the op gives."""
+    layouts, dtype = as_returned(request, result_layouts(request, layouts_of(inputs), 1)), getattr(torch, request.dtype)
+    return [inputs[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, _ in layouts]
+
+
+@lru_cache(maxsize=4096)
+def cpu_plan(request: Request, inputs: tuple[Any, ...], out: Any) -> tuple[Plan | None, list[Any]]:
+    """The plan, and each result's layout; None where that is the first input's, since `empty_like` is quicker."""
+    *in_bytes, out_in_bytes = [each and _in_numpys_terms(*each) for each in (*inputs, out)]
+    plan, results = plan_for_cpu(request, in_bytes, out_in_bytes)
+    dtype = getattr(torch, request.dtype)
+    layouts = [(shape, tuple([each // dtype.itemsize for each in strides]), dtype) for shape, strides, _ in results]
+    return plan, [None if each == inputs[0] else each for each in layouts]
+
+
+def _in_numpys_terms(shape: Any, strides: tuple[int, ...], dtype: Any) -> tuple[Any, ...]:
+    return tuple(shape), tuple([each * dtype.itemsize for each in strides]), np.dtype(str(dtype).removeprefix("torch."))
+
+
+def on_cpu(request: Request, scalars: Scalars, planned: Any, inputs: Sequence[Any], out: Tensor | None) -> list[Tensor]:
+    (plan, layouts), first = planned, inputs[0]
+    results = (
+        [out]
+        if out is not None
+        else [
+            torch.empty_like(first) if each is None else first.new_empty_strided(each[0], each[1], dtype=each[2])
+            for each in layouts
+        ]
+    )
+    if plan is None:
+        return _of_empty_rows(request, scalars, inputs, results)
+    run(plan, pack_scalars(scalars), *[each.data_ptr() for each in (*inputs, *results) if each is not None])
+    return results
+
+
+def run(plan: Plan, packed_scalars: bytes, *addresses: int) -> None:
+    """Run a CPU plan on PyTorch's own threads. They spin for a while after each op, and ours would fight them."""
+    run_on_addresses(
+        plan, packed_scalars, torch.get_num_threads() if plan.wants_workers else 1, _start_team, *addresses
+    )
+
+
+def _on_gpu(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Tensor | None) -> list[Tensor]:
+    from halfmax.backends.gpu import launch as gpu
+
+    if out is not None:
+        arguments.check_own_memory(out.shape, tuple([each * out.itemsize for each in out.stride()]), out.itemsize)
+    results = new_results(request, inputs) if out is None else [out]
+    if any([each is not None and each.numel() == 0 for each in inputs]):
+        return _of_empty_rows(request, scalars, inputs, results)
+    aligned = shapes.aligned(request, inputs)
+    tensors = {operand.name: each for operand, each in zip(request.op.inputs, aligned, strict=True) if each is not None}
+    rank = aligned[0].ndim
+    for name, each in zip(request.results, results, strict=True):
+        tensors[name] = shapes.expanded(each, shapes.dropped_axes(request, name, rank))
+    gpu.run(request, scalars, tensors)
+    return results
+
+
+def _of_empty_rows(request: Request, scalars: Scalars, inputs: Sequence[Any], results: list[Tensor]) -> list[Tensor]:
+    if results[0].numel() == 0:
+        return results
+    with torch.no_grad():
+        return [each.copy_(value) for each, value in zip(results, by_formula(request, scalars, inputs), strict=True)]
+
+
+def _is_a_fork() -> bool:
+    """Linux's PF_FORKNOEXEC flag, which tells of a fork that came before this module was imported."""
+    with contextlib.suppress(OSError):
+        return bool(int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & 0x40)
+    return False
 
 
 def _leave_the_team() -> None:
     global _start_team
-    _start_team = 0  # In a forked child, OpenMP would wait for ever for the parent's workers.
+    _start_team = 0
 
 
+# In a forked child, OpenMP would wait for ever for the parent's threads. There halfmax's own workers are used.
+_start_team = 0 if _is_a_fork() else private.openmp_entry()
 os.register_at_fork(after_in_child=_leave_the_team)
-
-
-def launch(
-    op: str,
-    first: Tensor,
-    second: Tensor | None,
-    mask: Tensor | None,
-    axis: Any,
-    dtype: Any,
-    out: Tensor | None,
-    temperature: float,
-    alpha: float,
-    beta: float,
-    keepdims: bool,
-) -> Tensor:
-    """The tensors must own plain memory, and any that overlaps `out` must coincide with it."""
-    plan, shape, strides, dtype = _prepare(
-        op,
-        (first.shape, first.stride(), first.dtype),
-        None if second is None else (second.shape, second.stride(), second.dtype),
-        None if mask is None else (mask.shape, mask.stride(), mask.dtype),
-        None if out is None else (out.shape, out.stride(), out.dtype),
-        axis,
-        dtype,
-        temperature,
-        alpha,
-        beta,
-        keepdims,
-    )
-    if out is None:
-        out = torch.empty_like(first) if shape is None else first.new_empty_strided(shape, strides, dtype=dtype)
-    if plan is None:
-        return out.fill_(result_of_nothing(op))
-    second_address, mask_address = 0 if second is None else second.data_ptr(), 0 if mask is None else mask.data_ptr()
-    run(plan, b"", first.data_ptr(), second_address, mask_address, out.data_ptr())
-    return out
-
-
-def run(plan: Plan, scalars: bytes, *addresses: int) -> None:
-    threads = torch.get_num_threads() if plan.wants_workers else 1
-    run_on_addresses(plan, scalars, threads, _start_team, *addresses)
-
-
-@lru_cache(maxsize=4096)
-def _prepare(op: str, first: Any, second: Any, mask: Any, out: Any, axis: Any, dtype: Any, *options: Any) -> Any:
-    """`calls.prepare` in PyTorch's terms. The shape is None where `empty_like`, which is quicker, will do."""
-    layouts: Any = [each and layout_of(*each) for each in (first, second, mask, out)]
-    call = calls.prepare(op, *layouts, axis, dtype and DTYPES[dtype], *options)
-    in_bytes = call.strides or calls.c_strides(call.shape, call.dtype.itemsize)
-    result = call.shape, tuple([each // call.dtype.itemsize for each in in_bytes]), getattr(torch, call.dtype.name)
-    return (call.plan, None, None, None) if result == first else (call.plan, *result)
-
-
-def layout_of(shape: Any, strides: tuple[int, ...], dtype: Any) -> calls.Layout:
-    in_bytes = tuple([each * dtype.itemsize for each in strides])
-    return tuple(shape), in_bytes, np.dtype(str(dtype).removeprefix("torch."))

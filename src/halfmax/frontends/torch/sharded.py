@@ -1,10 +1,11 @@
-"""`halfmax.scores` for logits whose classes are shared out among the ranks of a process group.
+"""The losses for logits whose classes are shared out among the ranks of a process group.
 
-Each rank scores its own classes. One all-gather then gives every rank the same few numbers a row, and each merges
-them in the same way. With the merged statistics the gradient is local.
+Each rank runs the row kernel on its own classes. An all-gather then gives every rank the same few numbers a row, and
+each merges them in the same way. With the merged statistics the gradient is local.
 """
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,155 +14,241 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from halfmax.core import loss_arguments
-from halfmax.core.old_scores import ScoreRequest
-from halfmax.frontends.losses import Inputs
-from halfmax.frontends.requests import format_name
-from halfmax.frontends.torch import scores as local
-from halfmax.frontends.torch.score_operators import compute_gradient, compute_scores
+from halfmax.core import formulas, loss_arguments, shapes
+from halfmax.core.declaration import Op, Request
+from halfmax.core.scalars import Scalars
+from halfmax.frontends.derivatives import input_gradient
+from halfmax.frontends.requests import checked_request
+from halfmax.frontends.torch import entry, launch
+from halfmax.frontends.torch.autograd import wants_gradient
 
 IGNORED, ELSEWHERE = -1, -2
-"""Local indices."""
+"""Local indices: for an ignored row, and for a target that another rank holds."""
 
 
 @dataclass(frozen=True)
 class Shards:
-    """A `losses.Scorer`, but for `gradient`."""
+    """A front end for the ops whose inputs are (logits, soft, weight, index)."""
 
     group: Any
     sizes: tuple[int, ...]
     rank: int
 
-    FRAMEWORK = local.FRAMEWORK
-    as_floats, as_index = staticmethod(local.as_floats), staticmethod(local.as_index)
-    widest, run = staticmethod(local.widest), staticmethod(local.run)
+    FRAMEWORK = launch.FRAMEWORK
+    as_floats, as_index = staticmethod(entry.as_floats), staticmethod(entry.as_index)
 
     @torch.compiler.disable
-    def scores(self, request: ScoreRequest, inputs: Inputs) -> Sequence[Tensor]:
-        if not local.has_kernels(inputs.logits):
-            raise ValueError(f"logits are on {inputs.logits.device}; sharded losses need a device with kernels")
-        if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs[2:]):
+    def apply(
+        self, op: Op, inputs: Any, axis: int, scalars: Scalars, results: tuple[str, ...], dtype: Any = None
+    ) -> Any:
+        if not launch.has_kernels(inputs[0]):
+            raise ValueError(f"logits are on {inputs[0].device}; sharded losses need a device with kernels")
+        if wants_gradient(inputs[1:]):
             raise ValueError("target or weight requires a gradient; sharded losses have one only for the logits")
-        return _Sharded.apply(*inputs, request, self)
+        described = tuple([None if each is None else (each.shape, each.dtype) for each in inputs])
+        return _Sharded.apply(
+            checked_request(op, described, axis, scalars, results, dtype, None, False), scalars, self, *inputs
+        )
+
+    def local(self, request: Request, scalars: Scalars, inputs: Sequence[Any]) -> tuple[Scalars, list[Any]]:
+        """A row kernel's scalars and inputs, with this rank's weights and with indices that count from its first class."""
+        logits, soft, weight, index, *others = shapes.aligned(request, inputs)
+        start, width = sum(self.sizes[: self.rank]), self.sizes[self.rank]
+        if weight is not None:
+            weight = weight.narrow(request.axes[0], start, width)
+        if index is not None:
+            own = torch.where((start <= index) & (index < start + width), index - start, ELSEWHERE)
+            index = torch.where(index == scalars.ignore_index, IGNORED, own)
+        return scalars._replace(ignore_index=IGNORED), [logits, soft, weight, index, *others]
 
 
 class _Sharded(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, index: Any, soft: Any, weight: Any, request: ScoreRequest, shards: Shards
-    ) -> Any:
-        start, width = sum(shards.sizes[: shards.rank]), logits.shape[request.axis]
-        weight = None if weight is None else weight[start : start + width]
-        own_index = None
-        if index is not None:
-            own_index = torch.where((start <= index) & (index < start + width), index - start, ELSEWHERE)
-            own_index = torch.where(index == request.ignore_index, IGNORED, own_index)
-        ctx.request = request._replace(ignore_index=IGNORED)
-        fits = width == shards.sizes[shards.rank]  # If not, every rank learns of it below.
-        own = _own_numbers(ctx.request, Inputs(logits, own_index, soft, weight), fits and width > 0)
-        everyones = _gathered(shards, own if index is None else {**own, "index": index}, width, request)
-        merged = _merged(request, everyones, _faults(request, shards, everyones))
-        results = {name: each.to(getattr(torch, request.dtype)) for name, each in merged.items()}
-        ctx.save_for_backward(logits, own_index, soft, weight, *[results[name] for name in request.statistics])
-        return tuple(results[name] for name in request.wanted)
+    def forward(ctx: Any, request: Request, scalars: Scalars, shards: Shards, *inputs: Any) -> Any:
+        disagree = _ranks_disagree(request, scalars, shards, inputs)
+
+        def run(inner: Request, _: Scalars, arrays: Sequence[Any]) -> list[Tensor]:
+            return _row_losses(inner, scalars, shards, arrays, disagree)
+
+        results = _through(run, request, scalars, inputs)
+        names = [each.name for each in request.op.inputs] + list(request.results)
+        ctx.call = request, scalars, shards, names
+        ctx.mark_non_differentiable(
+            *[
+                each
+                for name, each in zip(request.results, results, strict=True)
+                if request.op.result(name) in request.op.statistics
+            ]
+        )
+        ctx.save_for_backward(*inputs, *results)
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> Any:
-        return _Gradient.apply(ctx.request, *ctx.saved_tensors, *upstreams), *[None] * 5
+        return None, None, None, _Gradient.apply(ctx.call, *ctx.saved_tensors, *upstreams), None, None, None
 
 
 class _Gradient(torch.autograd.Function):
-    """`once_differentiable` would let a second derivative pass as zero, unless an upstream gradient needs one."""
+    """A Function of its own so that a second derivative raises. With `once_differentiable` it could pass as zero."""
 
     @staticmethod
-    def forward(ctx: Any, request: ScoreRequest, *tensors: Tensor) -> Tensor:
-        return compute_gradient(request, tensors[:4], tensors[4:], format_name(tensors[0].dtype, "logits"))
+    def forward(ctx: Any, call: Any, *tensors: Any) -> Tensor:
+        request, scalars, shards, names = call
+        known, logits = dict(zip(names + ["d" + name for name in request.results], tensors, strict=True)), tensors[0]
+
+        def locally(inner: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
+            return launch.unchecked(inner, *shards.local(inner, scalars, inputs))
+
+        dtype = str(logits.dtype).removeprefix("torch.")
+        if logits.numel() == 0:
+            return torch.empty_like(logits)
+        return input_gradient(
+            launch.FRAMEWORK,
+            lambda *call: _through(locally, *call),
+            request,
+            scalars,
+            known,
+            "logits",
+            logits.shape,
+            dtype,
+        )
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
         raise RuntimeError("sharded losses have no second derivative; gather the logits and use halfmax's own loss")
 
 
-def _own_numbers(request: ScoreRequest, inputs: Inputs, has_classes: bool) -> dict[str, Tensor]:
-    """The scores and statistics of this rank's classes alone. Class 0 stands in for a target elsewhere."""
-    logits, index, soft, weight = inputs
-    if has_classes:
-        readable = None if index is None else torch.where(index == ELSEWHERE, 0, index)
-        return dict(zip(request.results, compute_scores(request, (logits, readable, soft, weight)), strict=True))
-    zeros = logits.new_zeros(request.per_row(logits.shape), dtype=torch.float64)
-    return {**dict.fromkeys(request.results, zeros), "peak": zeros - math.inf}
+def _through(run: formulas.Runner, request: Request, scalars: Scalars, inputs: Sequence[Any]) -> Sequence[Tensor]:
+    """An op's results, with `run` in place of each row kernel."""
+    if callable(request.op.kernel):
+        return formulas.evaluate(launch.FRAMEWORK, request, scalars, inputs, run)
+    return run(request, scalars, inputs)
 
 
-def _gathered(shards: Shards, own: dict[str, Tensor], width: int, request: ScoreRequest) -> dict[str, Tensor]:
-    """The same tensors in float64, with a first axis of ranks; each rank's width; and a digest of its options."""
-    table = torch.stack([each.double() for each in own.values()])
-    options = hash((request.temperature, request.softcap, request.keep, request.ignore_index % 2**32)) % 2**53
-    packet = torch.cat([table.reshape(-1), table.new_full((1,), options), table.new_full((1,), width)])
-    packets = packet.new_empty(len(shards.sizes), len(packet))
-    torch.distributed.all_gather(list(packets), packet, group=shards.group)
-    tables = packets[:, :-2].reshape(len(packets), *table.shape)
-    return {**dict(zip(own, tables.unbind(1), strict=True)), "options": packets[:, -2], "width": packets[:, -1]}
+def _gathered(shards: Shards, own: Tensor) -> Tensor:
+    """Every rank's tensor, along a new first axis."""
+    everyones = own.new_empty(len(shards.sizes), *own.shape)
+    torch.distributed.all_gather(list(everyones), own.contiguous(), group=shards.group)
+    return everyones
 
 
-def _faults(request: ScoreRequest, shards: Shards, everyones: dict[str, Tensor]) -> Tensor:
-    """Raises on the CPU. Elsewhere that would wait for the device, so it gives the rows that must be NaN."""
-    widths, indices, classes = everyones["width"], everyones.get("index"), sum(shards.sizes)
-    options_differ = (everyones["options"] != everyones["options"][0]).any()
-    if widths.is_cpu:
-        if options_differ:
-            raise ValueError("the ranks were given different temperature, softcap, label_smoothing or ignore_index")
-        if widths.tolist() != list(shards.sizes):
-            raise ValueError(f"the ranks hold {widths.long().tolist()} classes; pass that list as shard_sizes")
-        for index in () if indices is None else indices:
-            loss_arguments.check_index_range(index.long().numpy(), classes, request.ignore_index)
-        if indices is not None and (indices != indices[0]).any():
+def _ranks_disagree(request: Request, scalars: Scalars, shards: Shards, inputs: Sequence[Any]) -> Tensor:
+    """Compare the ranks' arguments in a message of fixed size, before any whose size could differ between them.
+
+    On the CPU a difference raises. On a GPU that would wait for the device, so the caller gives NaN instead.
+    """
+    logits, soft, weight, _ = inputs
+    rows = shapes.without_axes(logits.shape, request.axes)
+    options = repr((request.op, request.results, request.dtype, scalars._replace(smoothing=0.0), soft is None))
+    checksum = logits.new_zeros((), dtype=torch.int64)
+    if weight is not None:  # Integer sums wrap round, and so are exact in any order.
+        halves = weight.double().contiguous().view(torch.int32).long()
+        checksum = (halves * torch.arange(1, len(halves) + 1, device=logits.device)).sum() + 1
+    digests = [zlib.crc32(repr(each).encode()) for each in (rows, options, shards.sizes)]
+    own = torch.stack([*[checksum.new_full((), each) for each in (logits.shape[request.axes[0]], *digests)], checksum])
+    everyones = _gathered(shards, own)
+    widths, differ = everyones[:, 0], (everyones != everyones[0]).any(0)[1:]
+    has_wrong_width = torch.stack([width != size for width, size in zip(widths, shards.sizes, strict=True)]).any()
+    if logits.is_cpu:
+        if differ[2] or has_wrong_width:
+            raise ValueError(f"the ranks hold {widths.tolist()} classes; pass that list as shard_sizes on every rank")
+        causes = (
+            "shapes of rows",
+            "formats, temperature, softcap, label_smoothing, z_loss, reduction or ignore_index",
+            "",
+            "weight",
+        )
+        for cause, differs in zip(causes, differ, strict=True):
+            if differs:
+                raise ValueError(f"the ranks were given different {cause}")
+    return differ.any() | has_wrong_width
+
+
+def _row_losses(
+    request: Request, scalars: Scalars, shards: Shards, inputs: Sequence[Any], disagree: Tensor
+) -> list[Tensor]:
+    """A row kernel's results over all the ranks' classes."""
+    index = shapes.aligned(request, inputs)[3]
+    own = _own_numbers(request, scalars, shards, inputs) | ({} if index is None else {"index": index})
+    tables = _gathered(shards, torch.stack([each.double() for each in own.values()]))
+    everyones = dict(zip(own, tables.unbind(1), strict=True))
+    is_faulty = disagree if index is None else disagree | _has_bad_index(request, scalars, shards, everyones["index"])
+    merged = _merged(scalars, shards, everyones, is_faulty)
+    dtype, dropped = getattr(torch, request.dtype), () if request.keepdims else request.axes
+    return [shapes.squeezed(merged[name].to(dtype), dropped) for name in request.results]
+
+
+def _own_numbers(request: Request, scalars: Scalars, shards: Shards, inputs: Sequence[Any]) -> dict[str, Tensor]:
+    """The results for this rank's classes alone. Class 0 stands in for a target that is elsewhere."""
+    halved = {"log_prob": "half_log_prob", "entropy": "mean_depth", "logsumexp": "rest"}
+    names = tuple(dict.fromkeys([halved.get(name, name) for name in request.results]))
+    logits, width = inputs[0], shards.sizes[shards.rank]
+    if width == 0 or logits.shape[request.axes[0]] != width:
+        zeros = logits.new_zeros(shapes.aligned_result_shape(request, "rest", logits.shape), dtype=torch.float64)
+        return {**dict.fromkeys(names, zeros), "row_max": zeros - math.inf}
+    scalars, (logits, soft, weight, index) = shards.local(request, scalars, inputs)
+    index = None if index is None else torch.where(index == ELSEWHERE, 0, index)
+    values = launch.unchecked(request._replace(results=names, keepdims=True), scalars, [logits, soft, weight, index])
+    return dict(zip(names, values, strict=True))
+
+
+def _has_bad_index(request: Request, scalars: Scalars, shards: Shards, indices: Tensor) -> Tensor:
+    """Raises on the CPU. On a GPU it gives the rows that must be NaN."""
+    classes = sum(shards.sizes)
+    if indices.is_cpu:
+        for index in indices:
+            loss_arguments.check_index_range(index.squeeze(request.axes).long().numpy(), classes, scalars.ignore_index)
+        if (indices != indices[0]).any():
             raise ValueError("the ranks were given different targets; each needs them all, numbered over all classes")
-    faults = torch.stack([options_differ, *(w != size for w, size in zip(widths, shards.sizes, strict=True))]).any()
-    if indices is None:
-        return faults
-    is_stray = ((indices < 0) | (indices >= classes)) & (indices != request.ignore_index)
-    return faults | (is_stray | (indices != indices[0])).any(0)
+    is_stray = ((indices < 0) | (indices >= classes)) & (indices != scalars.ignore_index)
+    return (is_stray | (indices != indices[0])).any(0)
 
 
-def _merged(request: ScoreRequest, everyones: dict[str, Tensor], faults: Tensor) -> dict[str, Tensor]:
-    peaks, rests = everyones["peak"], everyones["rest"]
-    peak, winner = peaks.max(0)
-    gaps, levels = _gaps_and_exponentials(peaks, peak, request.temperature)
-    ranks = torch.arange(len(peaks), device=peaks.device).reshape(-1, *[1] * peak.ndim)
-    rest = torch.where(faults, math.nan, (levels * (rests + (ranks != winner))).sum(0))
+def _merged(scalars: Scalars, shards: Shards, everyones: dict[str, Tensor], is_faulty: Tensor) -> dict[str, Tensor]:
+    """The online softmax merge: each rank's sums are rescaled from its own maximum to the row's."""
+    maxima, rests, temperature = everyones["row_max"], everyones["rest"], scalars.temperature
+    row_max, winner = maxima.max(0)
+    half_gaps, scales = _half_gaps_and_exponentials(maxima, row_max, temperature)
+    ranks = torch.arange(len(maxima), device=maxima.device).reshape(-1, *[1] * row_max.ndim)
+    rest = (scales * (rests + (ranks != winner))).sum(0) if sum(shards.sizes) else torch.zeros_like(row_max)
+    rest = torch.where(is_faulty, math.nan, rest)
     log_sum = rest.log1p()
-    log_shares = gaps + (rests.log1p() - log_sum)
+    half_log_shares = half_gaps + (rests.log1p() - log_sum) / 2  # Of each rank's share of the probability.
 
     def over_ranks(terms: Tensor, where_all_masked: Any) -> Tensor:
-        """A shard of nothing but -inf has NaN scores of its own."""
-        return torch.where(peaks == -math.inf, where_all_masked, terms).sum(0) + 0 * log_sum
+        """A shard of nothing but -inf has NaN results of its own."""
+        return torch.where(maxima == -math.inf, where_all_masked, terms).sum(0) + 0 * log_sum
 
-    merged = {"peak": peak, "rest": rest, "logsumexp": peak / request.temperature + log_sum}
-    if "log_prob" in request.wanted:
-        ends = everyones["width"].cumsum(0).reshape(ranks.shape)
-        is_owner = ranks == (ends <= everyones["index"]).sum(0)
-        log_probs = torch.where(is_owner, everyones["log_prob"] + log_shares, 0.0)
-        merged["log_prob"] = over_ranks(log_probs, torch.where(is_owner, -math.inf, 0.0))
-    if "entropy" in request.wanted:
-        depths = torch.where(levels == 0, 0.0, levels * (1 + rests) * (everyones["depth"] - gaps))
-        merged["depth"] = over_ranks(depths, 0.0) / (1 + rest)
-        merged["entropy"] = log_sum + merged["depth"]
-    if "cross" in request.wanted:
+    merged = {"row_max": row_max, "rest": rest, "logsumexp": row_max / temperature + log_sum}
+    if "half_log_prob" in everyones:
+        owner = sum([everyones["index"] >= sum(shards.sizes[: rank + 1]) for rank in range(len(shards.sizes))])
+        halves = torch.where(ranks == owner, everyones["half_log_prob"] + half_log_shares, 0.0)
+        merged["half_log_prob"] = over_ranks(halves, torch.where(ranks == owner, -math.inf, 0.0))
+        merged["log_prob"] = 2 * merged["half_log_prob"]
+    if "mean_depth" in everyones:
+        depths = torch.where(scales == 0, 0.0, scales * (1 + rests) * (everyones["mean_depth"] - 2 * half_gaps))
+        merged["mean_depth"] = over_ranks(depths, 0.0) / (1 + rest)
+        merged["entropy"] = log_sum + merged["mean_depth"]
+    if "half_cross" in everyones:
         masses = everyones["mass"]
         merged["mass"] = masses.sum(0)
-        crosses = everyones["cross"] + torch.where(masses == 0, 0.0, masses * log_shares)
-        merged["cross"] = over_ranks(crosses, torch.where(masses == 0, 0.0, -math.inf))
+        merged["mass_below"] = torch.where(maxima == row_max, everyones["mass_below"], masses).sum(0)
+        halves = everyones["half_cross"] + torch.where(masses == 0, 0.0, masses * half_log_shares)
+        merged["half_cross"] = over_ranks(halves, torch.where(masses == 0, 0.0, -math.inf))
     if "index" not in everyones:
         return merged
-    is_ignored = (everyones["index"] == request.ignore_index).all(0)
+    is_ignored = (everyones["index"] == scalars.ignore_index).all(0)
     return {name: torch.where(is_ignored, 0.0, each) for name, each in merged.items()}
 
 
-def _gaps_and_exponentials(peaks: Tensor, peak: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """(peaks - peak) / temperature, and its exponential with what the subtraction lost put back."""
-    peaks, peak, temperature = peaks / 2, peak / 2, temperature / 2  # So that the difference cannot overflow.
-    gaps = peaks - peak
-    from_peak = gaps - peaks
-    lost = ((peaks - (gaps - from_peak)) - (peak + from_peak)).nan_to_num(0.0, 0.0, 0.0)
-    levels = (gaps / temperature).exp()
-    return gaps / temperature, levels + torch.where(levels == 0, 0.0, levels * lost / temperature)
+def _half_gaps_and_exponentials(maxima: Tensor, row_max: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Half of (maxima - row_max) / temperature, which cannot overflow; and the exponential of the whole.
+
+    The subtraction's rounding error is found by Knuth's two-sum, and put back to first order.
+    """
+    maxima, row_max = maxima / 2, row_max / 2
+    gaps = maxima - row_max
+    from_row_max = gaps - maxima
+    lost = ((maxima - (gaps - from_row_max)) - (row_max + from_row_max)).nan_to_num(0.0, 0.0, 0.0)
+    scales = (gaps / (temperature / 2)).exp()
+    return gaps / temperature, scales + torch.where(scales == 0, 0.0, scales * lost / (temperature / 2))
