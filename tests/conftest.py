@@ -1,11 +1,13 @@
 import os
+import sys
 
+import jax
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import halfmax as hm
-from halfmax.backends.cpu import calls, targets
+from halfmax.backends.cpu import targets
 
 # No deadline, since an example may have to compile a kernel.
 settings.register_profile(
@@ -37,13 +39,32 @@ def threads():
     set_both(*before)
 
 
+def clear_plans():
+    """Every cache in the front ends and the planner, so that none can be forgotten and serve an old kernel."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("halfmax.frontends", "halfmax.backends.cpu.plan")):
+            for member in list(vars(module).values()):
+                if hasattr(member, "cache_info") and member.cache_info().maxsize:
+                    member.cache_clear()
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """PyTorch and JAX run the formulas, as they do on a device that has no kernels."""
+    monkeypatch.setattr("halfmax.frontends.torch.launch.has_kernels", lambda tensor: False)
+    monkeypatch.setattr("halfmax.frontends.jax.lowering.plan_for_cpu", lambda *_: (None, None))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(params=[target.name for target in targets.runnable_targets()])
 def target(request, monkeypatch):
     """Each target that this machine can run, forced in turn."""
 
     def forget_the_target():
         targets.current_target.cache_clear()
-        calls.prepare.cache_clear()
+        clear_plans()
 
     monkeypatch.setenv("HALFMAX_TARGET", request.param)
     forget_the_target()

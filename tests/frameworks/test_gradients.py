@@ -10,10 +10,6 @@ from support import FORMATS, FORWARD, LOOPS, OPS, inputs_for, logits, stored
 import halfmax as hm
 from halfmax import reference
 from halfmax.core.formats import format_of, widen
-from halfmax.core.old_ops import Request
-from halfmax.frontends import formulas
-from halfmax.frontends.jax import rows as jax_frontend
-from halfmax.frontends.torch import operator as torch_operator
 from halfmax.reference.bounds import ALLOWANCES
 from halfmax.verify.arrays import as_numpy, as_tensor
 
@@ -88,25 +84,21 @@ def test_empty_and_scalar_inputs(differentiate, op, shape):
     assert_allclose(dx, x * (op == "logsumexp"), rtol=0, atol=2**-21, strict=True)
 
 
-FRAMEWORKS = {"torch": (torch_operator.FRAMEWORK, as_tensor), "jax": (jax_frontend.FRAMEWORK, jax.numpy.asarray)}
+FRAMEWORKS = {"torch": as_tensor, "jax": jax.numpy.asarray}
 SPECIAL_ROWS = [[1, 2, 3], [-inf, 2, -inf], [-inf] * 3, [1, inf, 2], [inf, nan, 1], [-inf, nan, -inf], [300, 299, 1]]
 
 
 @pytest.mark.parametrize("library", FRAMEWORKS)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("where", [None, [True, False, True], [False] * 3])
-def test_the_formula_for_other_devices(library, op, where):
-    framework, convert = FRAMEWORKS[library]
+def test_the_formula_for_other_devices(without_kernels, library, op, where):
     inputs = inputs_for(op, stored(SPECIAL_ROWS, "float32"))
-    mask = None if where is None else convert(np.array([where]))
-    second = convert(inputs[1]) if inputs[1:] else None
-    got = formulas.evaluate(framework, Request(op, (1,), 1.0, 1.0, "float32"), convert(inputs[0]), second, mask)
+    got = getattr(hm, op)(*map(FRAMEWORKS[library], inputs), axis=1, where=where)
     expected = reference.OPS[op](*inputs, axis=1, where=where, dtype="float32")
-    assert_allclose(as_numpy(got, op).reshape(expected.shape), expected, rtol=1e-5, atol=1e-7)
+    assert_allclose(as_numpy(got, op), expected, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("library", FRAMEWORKS)
-def test_the_formula_sums_wide(library):
-    framework, convert = FRAMEWORKS[library]
-    zeros, request = convert(np.zeros(70_000, "float16")), Request("softmax", (0,), 1.0, 1.0, "float16")
-    assert (as_numpy(formulas.evaluate(framework, request, zeros, None, None), "y") == np.float16(1 / 70_000)).all()
+def test_the_formula_sums_wide(without_kernels, library):
+    got = hm.softmax(FRAMEWORKS[library](np.zeros(70_000, "float16")))
+    assert (as_numpy(got, "y") == np.float16(1 / 70_000)).all()

@@ -12,11 +12,7 @@ from support import LOOPS, assert_judged_right, assert_same_bits, labels, logits
 from torch.nn import functional
 
 import halfmax as hm
-from halfmax.core.old_scores import ScoreRequest
-from halfmax.frontends import score_formulas
-from halfmax.frontends.jax import rows as jax_rows
-from halfmax.frontends.torch import scores as torch_scores
-from halfmax.frontends.torch.score_operators import GRADIENT, SCORES
+from halfmax.frontends.torch import launch
 from halfmax.verify.arrays import as_numpy, as_tensor
 
 X, SOFT = np.random.default_rng(0).normal(size=(2, 3, 4, 5))
@@ -139,17 +135,6 @@ def test_an_exported_loss_runs_and_has_a_gradient():
         exported(x, torch.full_like(target, 5))
 
 
-def test_the_operators_pass_opcheck():
-    x, target = tensors()[0], torch.tensor(TARGET)
-    request = (2, "log_prob entropy", 0.7, 2.0, -100, 1.0, 0.0, "float64")
-    for given_x, given_target in [(x, target), (x.transpose(0, 1).detach(), target.T), (x[:0].detach(), target[:0])]:
-        torch.library.opcheck(SCORES, (given_x, given_target, None, None, *request))
-    per_row = [each.detach() for each in SCORES(x, target, None, None, *request)]
-    torch.library.opcheck(
-        GRADIENT, (x.detach(), target, None, None, *per_row[2:], *per_row[:2], None, "float64", *request)
-    )
-
-
 @pytest.mark.parametrize("weight_axis", [None, 0])
 def test_per_sample_gradients(weight_axis):
     def loss(x, target, weight):
@@ -195,14 +180,13 @@ def test_a_device_with_no_kernels_gets_the_same_values_and_gradients(name, monke
         return value, torch.autograd.grad(value.sum(), x)[0]
 
     expected = value_and_gradient()
-    monkeypatch.setattr(torch_scores, "has_kernels", lambda _: False)
+    monkeypatch.setattr(launch, "has_kernels", lambda _: False)
     torch.testing.assert_close(value_and_gradient(), expected)
 
 
-def test_jaxs_formula_keeps_the_special_values():
+def test_jaxs_formula_keeps_the_special_values(without_kernels):
     x = jnp.asarray([[0, 2, -np.inf], [np.nan, 0, 0], [0, 0, 0]], "float32")
-    request = ScoreRequest(1, ("log_prob", "entropy"), 2.0, 0.0, -100, 1.0, 0.0, "float32")
-    got = score_formulas.scores(jax_rows.FRAMEWORK, request, x, jnp.asarray([1, -100, 3]), None, None)
+    got = jax.jit(lambda index: hm.log_prob_and_entropy(x, index, temperature=2.0))(jnp.asarray([1, -100, 3]))
     np.testing.assert_allclose(got, [[-0.3132617, 0, np.nan], [0.5822031, 0, np.nan]], rtol=1e-6)
 
 

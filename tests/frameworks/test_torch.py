@@ -6,9 +6,10 @@ import torch
 from frameworks.calls import CALLS, inputs
 from support import FORWARD, run_python
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import halfmax as hm
-from halfmax.frontends.torch.operator import ROWS
+from halfmax.core.declaration import OPS
 
 every_call = pytest.mark.parametrize("call", CALLS)
 every_forward_op = pytest.mark.parametrize("op", FORWARD)
@@ -32,20 +33,37 @@ def test_gradcheck(call):
     assert torch.autograd.gradgradcheck(function, tensors(), check_fwd_over_rev=True, **options)
 
 
-@pytest.mark.parametrize(
-    ("op", "has_second", "has_mask", "axes", "temperature"),
-    [
-        ("softmax", False, True, [0, 2], 0.7),
-        ("log_softmax", False, False, [1], 1.0),
-        ("logsumexp", False, True, [1, 2], 1.0),
-        ("softmax_backward", True, False, [2], 1.0),
-    ],
-)
-def test_opcheck(op, has_second, has_mask, axes, temperature):
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "halfmax":
+            self.calls[operator] = arguments
+        return operator(*arguments, **options or {})
+
+
+def test_every_operator_that_a_graph_can_hold_passes_opcheck():
     x, z = (each.detach().permute(2, 0, 1).requires_grad_() for each in tensors())
-    mask = z.detach()[:, :1] > -1 if has_mask else None
-    results = torch.library.opcheck(ROWS, (x, z if has_second else None, mask, op, axes, temperature, 1.0, "float64"))
-    assert set(results.values()) == {"SUCCESS"}
+    mask, index = z.detach()[:, :1] > -1, torch.zeros(5, 3, dtype=torch.long)
+    with Recorder() as recorder:
+        results = [
+            hm.softmax(x, (0, 2), where=mask, temperature=0.7),
+            hm.log_softmax(x, 1),
+            hm.logsumexp(x, (1, 2), where=mask),
+            hm.logsumexp(x, 1, b=z[0], return_sign=True)[0],
+            hm.softmax_backward(x, z),
+            hm.log_softmax_backward(x, z),
+            hm.log_prob(x, index),
+            hm.entropy(x, 0, softcap=2.0),
+            hm.cross_entropy(x, index, label_smoothing=0.1, reduction="none"),
+        ]
+        torch.autograd.grad([each.sum() for each in results], x)
+    assert {each._opname for each in recorder.calls} == set(OPS) - {"row_losses_with_cross"}
+    for operator, arguments in recorder.calls.items():
+        given = [each.detach().requires_grad_(each is x) if torch.is_tensor(each) else each for each in arguments]
+        checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+        assert set(torch.library.opcheck(operator, tuple(given), test_utils=checks).values()) == {"SUCCESS"}
 
 
 f = torch.func
@@ -210,3 +228,19 @@ def test_it_runs_on_pytorchs_threads_and_in_forked_workers():
         print(os.wait()[1])
     """
     assert run_python(source).split() == ["True", "1", "True", "0"]
+
+
+def test_without_pytorchs_private_names_calls_take_a_public_way():
+    source = """
+        import torch, halfmax as hm
+        hidden = ["_are_functorch_transforms_active", "_len_torch_dispatch_stack", "_is_tracing", "_has_storage",
+                  "_AutoDispatchBelowAutograd"]
+        kept = {name: vars(torch._C).pop(name) for name in hidden}
+        import halfmax.frontends.torch.private as private
+        kept.pop("_AutoDispatchBelowAutograd")
+        vars(torch._C).update(kept)  # PyTorch itself needs them.
+        x = torch.zeros(1, 2, requires_grad=True)
+        hm.cross_entropy(hm.softmax(x), torch.tensor([0])).backward()
+        print(private.is_eager(), x.grad.tolist(), hm.softmax(x.detach(), out=torch.ones(1, 2)).tolist())
+    """
+    assert run_python(source) == "False [[-0.25, 0.25]] [[0.5, 0.5]]"

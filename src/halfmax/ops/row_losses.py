@@ -1,7 +1,7 @@
 """Log-probabilities and entropy, and the per-row losses from which cross-entropy is made.
 
-With z = softcap * tanh(logits / softcap), p = softmax(z / temperature) and q = (confidence * soft + smoothing) * weight,
-one reading of the logits gives these outputs:
+With z = softcap * tanh(logits / softcap), p = softmax(z / temperature) and
+q = (confidence * soft + smoothing) * weight, one reading of the logits gives these outputs:
 
     log_prob     log(p[index])
     entropy      -sum(p * log(p))

@@ -51,7 +51,7 @@ class Shards:
         )
 
     def local(self, request: Request, scalars: Scalars, inputs: Sequence[Any]) -> tuple[Scalars, list[Any]]:
-        """A row kernel's scalars and inputs, with this rank's weights and with indices that count from its first class."""
+        """A row kernel's scalars and inputs, with this rank's weights, and indices counted from its first class."""
         logits, soft, weight, index, *others = shapes.aligned(request, inputs)
         start, width = sum(self.sizes[: self.rank]), self.sizes[self.rank]
         if weight is not None:

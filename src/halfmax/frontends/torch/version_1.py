@@ -9,6 +9,7 @@ from halfmax.core.declaration import OPS, Request
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.torch import operators
 
+_ROW_OPTIONS = "str op, int[] axes, float temperature, float alpha, str dtype"
 _LOSS_INPUTS = "Tensor logits, Tensor? index, Tensor? soft, Tensor? weight"
 _LOSS_OPTIONS = (
     "int axis, str wanted, float temperature, float softcap, int ignore_index, float keep, float spread, str dtype"
@@ -77,7 +78,7 @@ def _scalars(temperature: float, softcap: float, ignore_index: int, keep: float,
 
 
 MIGRATIONS = {
-    "rows(Tensor first, Tensor? second, Tensor? mask, str op, int[] axes, float temperature, float alpha, str dtype) -> Tensor": rows,
+    f"rows(Tensor first, Tensor? second, Tensor? mask, {_ROW_OPTIONS}) -> Tensor": rows,
     f"scores({_LOSS_INPUTS}, {_LOSS_OPTIONS}) -> Tensor[]": scores,
     f"score_gradient({_LOSS_INPUTS}, {_PER_ROW}, str result_dtype, {_LOSS_OPTIONS}) -> Tensor": score_gradient,
 }
