@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from halfmax.core.arguments import Shape
+
 Formula: TypeAlias = Callable[..., dict[str, Any]]
 """`formula(rows, **inputs)` gives results by name, in a framework's own operations. See `core.formulas.Rows`."""
 
@@ -25,6 +27,10 @@ class Operand(NamedTuple):
     """Whether it broadcasts with the first input, which it may enlarge. A mask only broadcasts to the others."""
     linear: bool = False
     """True for an upstream gradient: the op is linear in these, taken together."""
+    like: str | None = None
+    """For a result: the input whose format it has, if not the request's."""
+    wide: bool = False
+    """For a result: whether it is at least float32, whatever the request's format."""
 
 
 WHERE = Operand("where", kind="mask", optional=True)
@@ -51,6 +57,14 @@ class Op:
     its output "dx" is the gradient by the input "x", and its other inputs are what autograd saves."""
     widens: bool = False
     """Whether its results are float32 for 16-bit inputs, as a loss is."""
+    options: tuple[str, ...] = ()
+    """The names of its ints and booleans, which compiled programs hold as constants."""
+    planner: str | None = None
+    """For an op with CPU loops of its own, "module:function" of its `make_plan`, which may give None for the formula.
+    Such an op has no `kernel`, and runs its formula on a GPU."""
+    result_shapes: "Callable[[Request, dict[str, Shape]], dict[str, Shape]] | None" = None
+    """For an op whose operands do not all broadcast to one shape, such as a matrix product. Its public function checks
+    them, its results are in C order, and its gradient op gives all gradients in one call. Leading axes broadcast."""
 
     def __repr__(self) -> str:
         return self.name
@@ -76,7 +90,7 @@ class Request(NamedTuple):
     """The reduced axes, sorted."""
     results: tuple[str, ...]
     dtype: str
-    """The format of every result."""
+    """The format of the results."""
     scalars_used: tuple[str, ...] = ()
     """The scalars that differ from their defaults."""
     needs_float64: bool = False
@@ -85,11 +99,17 @@ class Request(NamedTuple):
     """Whether results with one value a row keep the reduced axes, with size 1."""
     batch_axes: int = 0
     """How many leading axes `vmap` has added. A result with one value a call keeps these."""
+    options: tuple[int, ...] = ()
+    """The values of the op's `options`."""
+
+    def option(self, name: str) -> int:
+        return self.options[self.op.options.index(name)]
 
     def for_op(self, op: Op, results: tuple[str, ...], dtype: str) -> "Request":
-        """A request for another op on the same rows, with the same scalars."""
+        """A request for another op on the same rows, with the same scalars and options."""
         used = tuple([name for name in self.scalars_used if name in op.scalars])
-        return Request(op, self.axes, results, dtype, used, self.needs_float64, self.keepdims, self.batch_axes)
+        options = tuple([self.option(name) for name in op.options])
+        return Request(op, self.axes, results, dtype, used, self.needs_float64, self.keepdims, self.batch_axes, options)
 
     def gradient_op(self) -> Op | None:
         """Gradient kernels assume an unscaled result, so a call with `alpha` differentiates the formula."""

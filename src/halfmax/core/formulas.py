@@ -41,8 +41,7 @@ class Rows:
     ) -> None:
         self.framework, self.xp, self.request, self.scalars = framework, framework.xp, request, scalars
         self.inputs, self.run, self.where = inputs, run, inputs.get("where")
-        given = [None if each is None else tuple(each.shape) for each in inputs.values()]
-        self.shape = shapes.full_shape(request.op, given, request.axes)
+        self.shape = shapes.full_shape(request.op, shapes.shapes_of(list(inputs.values())), request.axes)
         self.widest = framework.widest(inputs[request.op.inputs[0].name])
         formats = [
             inputs[each.name].dtype
@@ -111,12 +110,12 @@ def evaluate(
     named = {operand.name: each for operand, each in zip(op.inputs, shapes.aligned(request, inputs), strict=True)}
     rows = Rows(framework, request, scalars, named, run)
     values = (op.kernel if run is not None and callable(op.kernel) else op.formula)(rows, **named)
-    results = []
-    for name in request.results:
+    dtypes, results = [None if each is None else each.dtype for each in inputs], []
+    for name, shape in shapes.result_shapes(request, shapes.shapes_of(inputs)).items():
         # Formulas may skip the statistics, since their gradients start again from the inputs.
-        value = values[name] if name in values else xp.zeros_like(rows.sum(rows.read(named[op.inputs[0].name])))
-        value = framework.cast(value * scalars.alpha if rows.uses("alpha") else value, getattr(xp, request.dtype))
-        shape = shapes.aligned_result_shape(request, name, rows.shape)
+        value = values[name] if name in values else xp.zeros_like(framework.arange(1, inputs[0])[0])
+        dtype = getattr(xp, shapes.result_format(request, name, dtypes))
+        value = framework.cast(value * scalars.alpha if rows.uses("alpha") else value, dtype)
         value = value if tuple(value.shape) == shape else xp.broadcast_to(value, shape)
         results.append(shapes.squeezed(value, shapes.dropped_axes(request, name, len(shape))))
     return results

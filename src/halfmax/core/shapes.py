@@ -7,7 +7,7 @@ broadcast against each other. A value for each row then has size 1 on the reduce
 from collections.abc import Sequence
 from typing import Any
 
-from halfmax.core.arguments import Shape
+from halfmax.core.arguments import Shape, format_name
 from halfmax.core.declaration import Op, Operand, Request
 
 
@@ -45,15 +45,25 @@ def aligned(request: Request, inputs: Sequence[Any]) -> list[Any]:
     ]
 
 
+def aligned_shapes(op: Op, input_shapes: Sequence[Shape | None], axes: tuple[int, ...]) -> dict[str, Shape]:
+    rank = rank_of(op, [None if each is None else len(each) for each in input_shapes])
+    return {
+        operand.name: with_axes(shape, missing_axes(operand, len(shape), rank, axes), 1)
+        for operand, shape in zip(op.inputs, input_shapes, strict=True)
+        if shape is not None
+    }
+
+
 def full_shape(op: Op, input_shapes: Sequence[Shape | None], axes: tuple[int, ...]) -> Shape:
     """The shape to which the inputs broadcast. Sizes may be symbolic, so NumPy's function will not do."""
-    rank = rank_of(op, [None if each is None else len(each) for each in input_shapes])
-    full = [1] * rank
-    for operand, shape in zip(op.inputs, input_shapes, strict=True):
-        if shape is not None:
-            own = with_axes(shape, missing_axes(operand, len(shape), rank, axes), 1)
-            full = [other if size == 1 else size for size, other in zip(full, own, strict=True)]
-    return tuple(full)
+    full, *others = aligned_shapes(op, input_shapes, axes).values()
+    for own in others:
+        full = tuple([other if size == 1 else size for size, other in zip(full, own, strict=True)])
+    return full
+
+
+def shapes_of(arrays: Sequence[Any]) -> list[Shape | None]:
+    return [None if each is None else tuple(each.shape) for each in arrays]
 
 
 def collapsed_axes(request: Request, name: str, rank: int) -> tuple[int, ...]:
@@ -70,6 +80,26 @@ def dropped_axes(request: Request, name: str, rank: int) -> tuple[int, ...]:
 def aligned_result_shape(request: Request, name: str, shape: Shape) -> Shape:
     collapsed = collapsed_axes(request, name, len(shape))
     return tuple([1 if axis in collapsed else size for axis, size in enumerate(shape)])
+
+
+def result_shapes(request: Request, input_shapes: Sequence[Shape | None]) -> dict[str, Shape]:
+    """By name, aligned."""
+    op = request.op
+    if op.result_shapes is None:
+        full = full_shape(op, input_shapes, request.axes)
+        return {name: aligned_result_shape(request, name, full) for name in request.results}
+    every = op.result_shapes(request, aligned_shapes(op, input_shapes, request.axes))
+    return {name: every[name] for name in request.results}
+
+
+def result_format(request: Request, name: str, input_dtypes: Sequence[Any]) -> str:
+    result = request.op.result(name)
+    if result.kind != "float":
+        return "int64"
+    dtype = request.dtype
+    if result.like is not None:
+        dtype = format_name(input_dtypes[[each.name for each in request.op.inputs].index(result.like)], result.like)
+    return "float32" if result.wide and dtype != "float64" else dtype
 
 
 def without_axes(values: Sequence[Any], dropped: tuple[int, ...]) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Calling an op's gradient op, the same way for PyTorch's autograd and JAX's transposition."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from halfmax.core import shapes
@@ -19,28 +20,38 @@ def saved_names(op: Op) -> list[str]:
     return [each.name for each in op.inputs if not each.linear]
 
 
-def input_gradient(
+def gradient_calls(op: Op, names: Sequence[str]) -> list[tuple[str, ...]]:
+    """The inputs whose gradients come from one call of the gradient op: a row op's kernel writes one at a time."""
+    return [tuple(names)] if names and op.result_shapes is not None else [(name,) for name in names]
+
+
+def input_gradients(
     framework: Framework,
     run: Runner,
     request: Request,
     scalars: Any,
     known: dict[str, Any],
-    name: str,
-    shape: Shape,
-    dtype: str,
-) -> Any:
-    """The gradient by the input with this name, shape and dtype.
+    wanted: dict[str, tuple[Shape, str]],
+) -> dict[str, Any]:
+    """The gradients by the `wanted` inputs, each given as its shape and format.
 
     `known` has the saved arrays and the upstream gradients. `scalars` are in whatever form `run` takes them.
     """
     op: Any = request.op.gradient
-    inputs = [known.get(each.name) for each in op.inputs]
-    full = shapes.full_shape(op, [None if each is None else tuple(each.shape) for each in inputs], request.axes)
+    inputs, gradients = [known.get(each.name) for each in op.inputs], {}
+    for names in gradient_calls(request.op, list(wanted)):
+        inner = request.for_op(op, tuple(["d" + name for name in names]), wanted[names[0]][1])
+        full = shapes.result_shapes(inner, shapes.shapes_of(inputs))
+        summed = [_broadcast_axes(wanted[name][0], full["d" + name]) for name in names]
+        if summed[0] and inner.dtype != "float64":  # The gradient of a broadcast input is summed before it is rounded.
+            inner = inner._replace(dtype="float32")
+        for name, axes, gradient in zip(names, summed, run(inner, scalars, inputs), strict=True):
+            shape, dtype = wanted[name]
+            gradient = framework.cast(framework.sum(gradient, axes) if axes else gradient, getattr(framework.xp, dtype))
+            gradients[name] = gradient if gradient.ndim == len(shape) else gradient.reshape(shape)
+    return gradients
+
+
+def _broadcast_axes(shape: Shape, full: Shape) -> tuple[int, ...]:
     own = (1,) * (len(full) - len(shape)) + tuple(shape)
-    summed = tuple([axis for axis in range(len(full)) if own[axis] != full[axis]])
-    # The gradient of an input that was broadcast is summed before it is rounded.
-    wide = dtype if not summed or dtype == "float64" else "float32"
-    (gradient,) = run(request.for_op(op, ("d" + name,), wide), scalars, inputs)
-    if summed:
-        gradient = framework.cast(framework.sum(gradient, summed), getattr(framework.xp, dtype))
-    return gradient if gradient.ndim == len(shape) else gradient.reshape(shape)
+    return tuple([axis for axis in range(len(full)) if own[axis] != full[axis]])

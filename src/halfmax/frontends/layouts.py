@@ -1,6 +1,7 @@
 """The memory layouts of a call's operands, and its CPU plan, whichever library holds the arrays."""
 
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,17 +34,19 @@ def aligned_layouts(request: Request, inputs: Sequence[Any]) -> dict[str, Layout
     return aligned
 
 
-def result_layouts(request: Request, inputs: Sequence[Any], itemsize: int) -> dict[str, Layout]:
-    """New results, aligned. They are dense, in the memory order of the first input that is not broadcast."""
-    full = shapes.full_shape(request.op, [None if each is None else tuple(each[0]) for each in inputs], request.axes)
-    order = list(reversed(range(len(full))))
+def result_layouts(request: Request, inputs: Sequence[Any]) -> dict[str, Layout]:
+    """New results, aligned, with strides in elements and formats by name.
+
+    They are dense, in the memory order of the first input that is not broadcast.
+    """
+    input_shapes, dtypes = ([None if each is None else each[field] for each in inputs] for field in (0, 2))
+    full = shapes.full_shape(request.op, input_shapes, request.axes)
     whole = [each.strides for each in aligned_layouts(request, inputs).values() if each.shape == full]
-    if whole and 0 not in full:
-        order = innermost_first(whole[0])
-    result_shapes = {name: shapes.aligned_result_shape(request, name, full) for name in request.results}
+    follows_an_input = whole and 0 not in full and request.op.result_shapes is None
+    order = innermost_first(whole[0]) if follows_an_input else list(reversed(range(len(full))))
     return {
-        name: Layout(shape, dense_strides(shape, order, itemsize), request.dtype)
-        for name, shape in result_shapes.items()
+        name: Layout(shape, dense_strides(shape, order, 1), shapes.result_format(request, name, dtypes))
+        for name, shape in shapes.result_shapes(request, input_shapes).items()
     }
 
 
@@ -56,17 +59,21 @@ def as_returned(request: Request, results: dict[str, Layout]) -> list[Layout]:
     return layouts
 
 
-def plan_for_cpu(request: Request, inputs: Sequence[Any], out: Any) -> tuple[Plan | None, list[Layout]]:
+def plan_for_cpu(
+    request: Request, inputs: Sequence[Any], out: Any, index: Any = np.int64
+) -> tuple[Plan | None, list[Layout]]:
     """The kernel's plan, and the results to allocate. Layouts have NumPy's dtypes and strides in bytes.
 
-    There is no plan if the input is empty, or if the op has no kernel of its own.
+    There is no plan if the input is empty, or if the op has no kernel of its own. `index` is the dtype of indices.
     """
-    dtype, aligned = np.dtype(request.dtype), aligned_layouts(request, inputs)
-    results = {
-        name: each._replace(dtype=dtype) for name, each in result_layouts(request, inputs, dtype.itemsize).items()
-    }
+    op, aligned, results = request.op, aligned_layouts(request, inputs), {}
+    for name, (shape, strides, format_name) in result_layouts(request, inputs).items():
+        dtype = np.dtype(index if format_name == "int64" else format_name)
+        results[name] = Layout(shape, tuple([each * dtype.itemsize for each in strides]), dtype)
     if out is not None:
-        arguments.check_own_memory(out[0], out[1], dtype.itemsize)
+        arguments.check_own_memory(out[0], out[1], out[2].itemsize)
         results = {request.results[0]: Layout(*out)}
-    has_plan = isinstance(request.op.kernel, str) and not any(0 in each.shape for each in aligned.values())
-    return make_plan(request, aligned | results, out is None) if has_plan else None, as_returned(request, results)
+    plan = None
+    if (op.planner or isinstance(op.kernel, str)) and not any(0 in each.shape for each in aligned.values()):
+        plan = (resolve_name(op.planner) if op.planner else make_plan)(request, aligned | results, out is None)
+    return plan, as_returned(request, results)

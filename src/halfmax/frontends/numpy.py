@@ -52,6 +52,7 @@ def apply(
     dtype: Any = None,
     out: Any = None,
     keepdims: bool = False,
+    options: tuple[int, ...] = (),
 ) -> Sequence[Any]:
     """On small arrays this function is most of the time, so the checks and the plan are cached by layout."""
     arrays, dtype = as_arrays(_SELF, op, inputs, dtype, out)
@@ -63,7 +64,7 @@ def apply(
         axis = plain_axis(axis)
     if dtype is not None:
         dtype = require_format(dtype, "dtype", KERNEL_FORMATS).name
-    call = _checked_call(op, _layouts(arrays), axis, scalars, results, dtype, out_layout, keepdims)
+    call = _checked_call(op, _layouts(arrays), axis, scalars, results, dtype, out_layout, keepdims, options)
     values = _launch(call, arrays, out)
     return values if out is not None or values[0].ndim else [each[()] for each in values]
 
@@ -97,10 +98,10 @@ def _layouts(arrays: Sequence[Any]) -> tuple[Any, ...]:
 
 @lru_cache(maxsize=4096)
 def _checked_call(
-    op: Op, inputs: Any, axis: Any, scalars: Scalars, results: Any, dtype: Any, out: Any, keepdims: bool
+    op: Op, inputs: Any, axis: Any, scalars: Scalars, results: Any, dtype: Any, out: Any, keepdims: bool, options: Any
 ) -> _Call:
     *described, described_out = [each and (each[0], each[2]) for each in (*inputs, out)]
-    request = checked_request(op, tuple(described), axis, scalars, results, dtype, described_out, keepdims)
+    request = checked_request(op, tuple(described), axis, scalars, results, dtype, described_out, keepdims, options)
     return _Call(request, scalars, pack_scalars(scalars), *_planned(request, inputs, out))
 
 
@@ -123,7 +124,7 @@ def _launch(call: _Call, inputs: Sequence[Any], out: Array | None) -> list[Array
     )
     if plan is not None:
         run_on_arrays(plan, packed_scalars, *[each for each in inputs if each is not None], *results)
-    elif results[0].size:  # Rows of length 0.
+    elif any(each.size for each in results):  # Rows of length 0, or a call that the op's planner declined.
         with np.errstate(all="ignore"):
             for result, value in zip(results, formulas.evaluate(FRAMEWORK, request, scalars, inputs), strict=True):
                 result[...] = value

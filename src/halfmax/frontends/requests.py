@@ -30,6 +30,7 @@ class Frontend(Protocol):
         dtype: Any = None,
         out: Any = None,
         keepdims: bool = False,
+        options: tuple[int, ...] = (),
     ) -> Sequence[Any]:
         """Check and run an op on whatever the user passed. `inputs` are in declared order."""
 
@@ -94,11 +95,12 @@ def checked_request(
     dtype: str | None,
     out: Described,
     keepdims: bool,
+    options: tuple[int, ...] = (),
 ) -> Request:
     """Checks the operands with a value for each element. An op's public function checks any others."""
     given = [(operand, each[0]) for operand, each in zip(op.inputs, inputs, strict=True) if each is not None]
     shape = first_shape = tuple(given[0][1])
-    for operand, own in given[1:]:
+    for operand, own in given[1:] if op.result_shapes is None else []:
         if operand.broadcasts:
             shape = arguments.weighted_shape(shape, tuple(own), operand.name)
         elif operand.kind == "mask":
@@ -114,7 +116,7 @@ def checked_request(
             raise ValueError(f"dtype is {dtype}, but out is {name}; they must agree")
         dtype = name
     dtype = dtype or default_format(op, [None if each is None else each[1] for each in inputs])
-    return Request(op, axes, results, dtype, scalars.used(), scalars.need_float64(), keepdims)
+    return Request(op, axes, results, dtype, scalars.used(), scalars.need_float64(), keepdims, 0, options)
 
 
 cached_request = lru_cache(maxsize=4096)(checked_request)

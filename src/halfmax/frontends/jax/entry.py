@@ -27,6 +27,7 @@ def apply(
     dtype: Any = None,
     out: Any = None,
     keepdims: bool = False,
+    options: tuple[int, ...] = (),
 ) -> Sequence[Any]:
     if out is not None:
         raise TypeError("out cannot be used with JAX arrays, which are immutable; use the returned array")
@@ -34,7 +35,7 @@ def apply(
     described = tuple([None if each is None else (each.shape, each.dtype) for each in arrays])
     axis = None if axis is None else plain_axis(axis)
     dtype = None if dtype is None else arguments.format_name(dtype, "dtype")
-    request = cached_request(op, described, axis, scalars, results, dtype, None, keepdims)
+    request = cached_request(op, described, axis, scalars, results, dtype, None, keepdims, options)
     _require_available(request.dtype, "dtype is float64")
     return jitted(request, scalars_operand(scalars) if request.scalars_used else None, arrays)
 

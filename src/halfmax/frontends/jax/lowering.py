@@ -24,7 +24,7 @@ FFI_TARGET = "halfmax_rows"
 
 FRAMEWORK = formulas.Framework(
     xp=jnp,
-    cast=lambda values, dtype: jnp.asarray(values, dtype),
+    cast=lambda values, dtype: jnp.asarray(values, jax.dtypes.canonicalize_dtype(dtype)),
     sum=lambda values, axes: values.sum(axes, keepdims=True),
     max=lambda values, axes: values.max(axes, keepdims=True),
     take_along_axis=jnp.take_along_axis,
@@ -53,7 +53,9 @@ def by_kernel(request: Request, operand: Any, inputs: Sequence[Any]) -> list[Any
         return formulas.evaluate(
             FRAMEWORK, request, scalars, inputs, lambda inner, _, arrays: by_kernel(inner, operand, arrays)
         )
-    plan, results = plan_for_cpu(request, [None if each is None else _c_layout(each) for each in inputs], None)
+    plan, results = plan_for_cpu(
+        request, [None if each is None else _c_layout(each) for each in inputs], None, jnp.result_type(int)
+    )
     if plan is None:
         return by_formula(request, operand, inputs)
     call = jax.ffi.ffi_call(FFI_TARGET, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results])

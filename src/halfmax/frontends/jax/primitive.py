@@ -14,9 +14,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from halfmax.core import shapes
+from halfmax.core.arguments import Shape
 from halfmax.core.declaration import Op, Operand, Request
 from halfmax.core.formulas import Rows
-from halfmax.frontends.derivatives import has_gradient_kernel, input_gradient, saved_names
+from halfmax.frontends.derivatives import gradient_calls, has_gradient_kernel, input_gradients
 from halfmax.frontends.jax.lowering import FRAMEWORK, by_formula, by_kernel
 from halfmax.frontends.requests import batched
 
@@ -51,24 +52,30 @@ def _varying_alike(inputs: Sequence[Any]) -> list[Any]:
 
 
 def _abstract(*operands: Any, request: Request, given: tuple[bool, ...]) -> list[Any]:
-    inputs = _spread(operands, given)[1:]
-    full = shapes.full_shape(request.op, [None if each is None else each.shape for each in inputs], request.axes)
-    spec: list[Any] = [None] * len(full)  # For each axis, the mesh axes over which an input is explicitly sharded.
-    for operand, each in zip(request.op.inputs, inputs, strict=True):
-        if each is not None:
-            own = shapes.with_axes(
-                each.sharding.spec, shapes.missing_axes(operand, each.ndim, len(full), request.axes), None
+    op, inputs, results = request.op, _spread(operands, given)[1:], []
+    named = {operand.name: (operand, each) for operand, each in zip(op.inputs, inputs, strict=True) if each is not None}
+    sharding = max((each.sharding for _, each in named.values()), key=lambda each: not each.mesh.empty)
+    for name, shape in shapes.result_shapes(request, shapes.shapes_of(inputs)).items():
+        # A result is explicitly sharded along an axis as an input of the same size there is.
+        spec: list[Any] = [None] * len(shape)
+        for operand, each in (
+            named.values() if op.result_shapes is None else [named[op.result(name).like or op.inputs[0].name]]
+        ):
+            missing = shapes.missing_axes(operand, each.ndim, len(shape), request.axes)
+            own = zip(
+                spec,
+                shapes.with_axes(each.sharding.spec, missing, None),
+                shapes.with_axes(each.shape, missing, 1),
+                shape,
+                strict=True,
             )
-            spec = [first or other for first, other in zip(spec, own, strict=True)]
-    sharding = max((each.sharding for each in inputs if each is not None), key=lambda each: not each.mesh.empty)
-    results = []
-    for name in request.results:
-        collapsed, dropped = (axes(request, name, len(full)) for axes in (shapes.collapsed_axes, shapes.dropped_axes))
-        own = shapes.without_axes([None if axis in collapsed else each for axis, each in enumerate(spec)], dropped)
-        shape = shapes.without_axes(shapes.aligned_result_shape(request, name, full), dropped)
-        results.append(
-            inputs[0].update(shape, jnp.dtype(request.dtype), False, sharding=sharding.update(spec=jax.P(*own)))
+            spec = [known or (axes if size == result_size else None) for known, axes, size, result_size in own]
+        dropped = shapes.dropped_axes(request, name, len(shape))
+        dtype = jax.dtypes.canonicalize_dtype(
+            shapes.result_format(request, name, [each and each.dtype for each in inputs])
         )
+        own_sharding = sharding.update(spec=jax.P(*shapes.without_axes(spec, dropped)))
+        results.append(inputs[0].update(shapes.without_axes(shape, dropped), dtype, False, sharding=own_sharding))
     return results
 
 
@@ -100,16 +107,22 @@ def _jvp(primals: Any, tangents: Any, *, request: Request, given: tuple[bool, ..
     op, (scalars, *inputs), changes = request.op, _spread(primals, given), _spread(tangents, given)[1:]
     results = bind(request, scalars, inputs)
     known = dict(zip([*[each.name for each in op.inputs], *request.results], [*inputs, *results], strict=True))
-    outputs = [name for name in request.results if op.result(name) in op.outputs]
-    moving = [place for place, each in enumerate(changes) if each is not None and not isinstance(each, ad.Zero)]
-    by_formulas = [place for place in moving if not has_gradient_kernel(request, op.inputs[place].name)]
+    outputs = [name for name in request.results if op.result(name) in op.outputs and op.result(name).kind == "float"]
+    moving = {
+        each.name: change
+        for each, change in zip(op.inputs, changes, strict=True)
+        if change is not None and not isinstance(change, ad.Zero)
+    }
+    by_formulas = [
+        place
+        for place, each in enumerate(op.inputs)
+        if each.name in moving and not has_gradient_kernel(request, each.name) and outputs
+    ]
+    known |= {"d" + name: change for name, change in moving.items()}
     terms = []
-    for place in sorted(set(moving) - set(by_formulas)):
-        tangent_op = _tangent_op(op, op.inputs[place].name)
-        tangent_request = request.for_op(tangent_op, tuple(["d" + name for name in outputs]), request.dtype)
-        terms.append(
-            bind(tangent_request, scalars, [*[known.get(each.name) for each in tangent_op.inputs[:-1]], changes[place]])
-        )
+    for names in gradient_calls(op, [name for name in moving if has_gradient_kernel(request, name)]):
+        tangent = request.for_op(_tangent_op(op, names), tuple(["d" + name for name in outputs]), request.dtype)
+        terms.append(bind(tangent, scalars, [known.get(each.name) for each in tangent.op.inputs]))
     if by_formulas:
         formula = _formula_of(request._replace(results=tuple(outputs)), scalars, inputs, by_formulas)
         terms.append(
@@ -120,43 +133,53 @@ def _jvp(primals: Any, tangents: Any, *, request: Request, given: tuple[bool, ..
     return results, [totals.get(name, zero) for name, zero in zip(request.results, zeros, strict=True)]
 
 
-_FORWARD_OF: dict[Op, tuple[Op, str]] = {}
-"""For each tangent op, the op and the input whose tangent it is."""
+_FORWARD_OF: dict[Op, Op] = {}
+"""For each tangent op, the op whose tangent it is."""
 
 
 @cache
-def _tangent_op(forward: Op, by: str) -> Op:
-    """The op from a change in one input to the changes in the outputs. It takes what the gradient op saves."""
+def _tangent_op(forward: Op, by: tuple[str, ...]) -> Op:
+    """The op from changes in these inputs to the changes in the outputs. It takes what the gradient op saves."""
     gradient: Any = forward.gradient
+    names = tuple(["d" + name for name in by])
 
     def formula(rows: Rows, **inputs: Any) -> dict[str, Any]:
-        change, results = (
-            jnp.broadcast_to(jnp.asarray(inputs.pop("d" + by), rows.dtype), rows.shape),
-            rows.request.results,
-        )
-
-        def gradient_formula(upstreams: dict[str, Any]) -> Any:
+        def gradient_formula(upstreams: dict[str, Any]) -> list[Any]:
             arguments = {each.name: (inputs | upstreams).get(each.name) for each in gradient.inputs}
-            request = rows.request.for_op(gradient, ("d" + by,), rows.request.dtype)
+            request = rows.request.for_op(gradient, names, rows.request.dtype)
             values = gradient.formula(Rows(FRAMEWORK, request, rows.scalars, arguments, None), **arguments)
-            return jnp.asarray(values["d" + by], rows.dtype)
+            return [values[name] for name in names]
 
-        axes = {name: shapes.collapsed_axes(rows.request, name, change.ndim) for name in results}
-        zeros = {name: jnp.zeros_like(FRAMEWORK.sum(change, axes[name])) for name in results}
-        return jax.vjp(gradient_formula, zeros)[1](change)[0]  # It is linear, so any point will do.
+        # The gradient is linear in its upstreams, so its derivative at any point is its transpose.
+        result_shapes = shapes.result_shapes(rows.request, shapes.shapes_of(list(inputs.values())))
+        zeros = {name: jnp.zeros_like(inputs[names[0]], rows.dtype, shape) for name, shape in result_shapes.items()}
+        values, transpose = jax.vjp(gradient_formula, zeros)
+        return transpose(
+            [inputs[name].astype(each.dtype) + jnp.zeros_like(each) for name, each in zip(names, values, strict=True)]
+        )[0]
+
+    def result_shapes(request: Request, input_shapes: dict[str, Shape]) -> dict[str, Shape]:
+        # Under vmap the changes may be the only inputs that have the batch axis.
+        given = input_shapes | {
+            name: tuple(map(max, input_shapes["d" + name], input_shapes.get(name, input_shapes["d" + name])))
+            for name in by
+        }
+        return {"d" + name: shape for name, shape in forward.result_shapes(request._replace(op=forward), given).items()}  # type: ignore[misc]
 
     op = Op(
         f"{forward.name}_tangent",
         inputs=(
-            *[each for each in gradient.inputs if each.name in saved_names(gradient)],
-            Operand("d" + by, linear=True),
+            *[each for each in gradient.inputs if not each.linear],
+            *[Operand(name, linear=True) for name in names],
         ),
-        outputs=tuple([each._replace(linear=False) for each in gradient.inputs if each.linear]),
-        scalars=gradient.scalars,
+        outputs=tuple([each._replace(name="d" + each.name) for each in forward.outputs]),
+        scalars=forward.scalars,
+        options=forward.options,
         formula=formula,
         kernel=None,
+        result_shapes=forward.result_shapes and result_shapes,
     )
-    _FORWARD_OF[op] = forward, by
+    _FORWARD_OF[op] = forward
     return op
 
 
@@ -164,18 +187,16 @@ def _transpose(upstreams: Any, *operands: Any, request: Request, given: tuple[bo
     scalars, *inputs = _spread(operands, given)
     places = [place for place, each in enumerate(inputs) if ad.is_undefined_primal(each)]
     if request.op in _FORWARD_OF:
-        (forward, by), aval = _FORWARD_OF[request.op], inputs[-1].aval
         known = {operand.name: each for operand, each in zip(request.op.inputs, inputs, strict=True)}
-        known |= {
+        nonzero = {
             name: each for name, each in zip(request.results, upstreams, strict=True) if not isinstance(each, ad.Zero)
         }
-        gradients = [None]
-        if any(name in known for name in request.results):
-            gradients = [
-                input_gradient(
-                    FRAMEWORK, bind, request._replace(op=forward), scalars, known, by, aval.shape, aval.dtype.name
-                )
-            ]
+        avals = {request.op.inputs[place].name.removeprefix("d"): inputs[place].aval for place in places}
+        wanted = {name: (aval.shape, aval.dtype.name) for name, aval in avals.items() if nonzero}
+        found = input_gradients(
+            FRAMEWORK, bind, request._replace(op=_FORWARD_OF[request.op]), scalars, known | nonzero, wanted
+        )
+        gradients = [found.get(name) for name in avals]
     else:  # A gradient op, under `jax.linear_transpose`.
         zeros = [ad.instantiate_zeros(ad.Zero(inputs[place].aval)) for place in places]
         gradients = jax.vjp(_formula_of(request, scalars, inputs, places), *zeros)[1](

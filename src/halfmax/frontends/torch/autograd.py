@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfmax.core.declaration import Request
 from halfmax.core.scalars import Scalars
-from halfmax.frontends.derivatives import has_gradient_kernel, input_gradient, saved_names
+from halfmax.frontends.derivatives import has_gradient_kernel, input_gradients, saved_names
 from halfmax.frontends.torch import launch, operators, private
 
 
@@ -56,6 +56,9 @@ def _with_derivatives_of_the_formula(request: Request, scalars: Scalars, inputs:
     values = operators.compute(request, scalars, [None if each is None else each.detach() for each in inputs])
     results = []
     for value, formula in zip(values, launch.by_formula(request, scalars, inputs), strict=True):
+        if not value.is_floating_point():
+            results.append(value)
+            continue
         # inf - inf is not 0, so a result that is not finite on both sides is the formula's own.
         special = torch.where(value.isfinite(), value, formula)
         results.append(torch.where(formula.isfinite(), value + (formula - formula.detach()), special))
@@ -92,13 +95,12 @@ def _backward(ctx: Any, *upstreams: Any) -> tuple[Any, ...]:
     known = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
     wanted = [each.name for each, needs in zip(op.inputs, ctx.needs_input_grad[1:], strict=True) if needs and given]
     with_upstreams = known | {"d" + name: each for name, each in given.items()}
-    gradients = {
-        name: input_gradient(
-            launch.FRAMEWORK, differentiable, request, scalars, with_upstreams, name, *ctx.described[name]
-        )
-        for name in wanted
-        if has_gradient_kernel(request, name)
-    }
+    by_kernel = {name: ctx.described[name] for name in wanted if has_gradient_kernel(request, name)}
+    gradients = (
+        input_gradients(launch.FRAMEWORK, differentiable, request, scalars, with_upstreams, by_kernel)
+        if by_kernel
+        else {}
+    )
     if len(gradients) < len(wanted):
 
         def formula(varied: dict[str, Tensor]) -> list[Tensor]:

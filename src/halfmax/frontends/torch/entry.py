@@ -31,19 +31,26 @@ def apply(
     dtype: Any = None,
     out: Any = None,
     keepdims: bool = False,
+    options: tuple[int, ...] = (),
 ) -> Sequence[Tensor]:
     tensors, dtype = as_arrays(_SELF, op, inputs, dtype, out)
     if type(axis) is not int and axis is not None:
         axis = plain_axis(axis)
     if dtype is not None:
         dtype = format_name(dtype, "dtype")
-    elif out is None and not tensors[0].is_cpu and op.gradient is not None and _autocast_widens(tensors):
+    elif (
+        out is None
+        and not tensors[0].is_cpu
+        and op.gradient is not None
+        and op.result_shapes is None
+        and _autocast_widens(tensors)
+    ):
         dtype = "float32"
     if out is not None:
         _check_out(out, tensors)
     check = cached_request if private.is_eager() else checked_request
     *described, described_out = [None if each is None else (each.shape, each.dtype) for each in (*tensors, out)]
-    request = check(op, tuple(described), axis, scalars, results, dtype, described_out, keepdims)
+    request = check(op, tuple(described), axis, scalars, results, dtype, described_out, keepdims, options)
     return differentiable(request, scalars, tensors) if out is None else [_write(request, scalars, tensors, out)]
 
 

@@ -79,8 +79,8 @@ def layouts_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
 
 def new_results(request: Request, inputs: Sequence[Any]) -> list[Tensor]:
     """Uninitialised, in the layouts that every way of running the op gives."""
-    layouts, dtype = as_returned(request, result_layouts(request, layouts_of(inputs), 1)), getattr(torch, request.dtype)
-    return [inputs[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, _ in layouts]
+    layouts = as_returned(request, result_layouts(request, layouts_of(inputs)))
+    return [inputs[0].new_empty_strided(shape, strides, dtype=getattr(torch, name)) for shape, strides, name in layouts]
 
 
 @lru_cache(maxsize=4096)
@@ -88,8 +88,10 @@ def cpu_plan(request: Request, inputs: tuple[Any, ...], out: Any) -> tuple[Plan 
     """The plan, and each result's layout; None where that is the first input's, since `empty_like` is quicker."""
     *in_bytes, out_in_bytes = [each and _in_numpys_terms(*each) for each in (*inputs, out)]
     plan, results = plan_for_cpu(request, in_bytes, out_in_bytes)
-    dtype = getattr(torch, request.dtype)
-    layouts = [(shape, tuple([each // dtype.itemsize for each in strides]), dtype) for shape, strides, _ in results]
+    layouts = [
+        (shape, tuple([each // dtype.itemsize for each in strides]), getattr(torch, dtype.name))
+        for shape, strides, dtype in results
+    ]
     return plan, [None if each == inputs[0] else each for each in layouts]
 
 
@@ -108,7 +110,7 @@ def on_cpu(request: Request, scalars: Scalars, planned: Any, inputs: Sequence[An
         ]
     )
     if plan is None:
-        return _of_empty_rows(request, scalars, inputs, results)
+        return _filled_by_formula(request, scalars, inputs, results)
     run(plan, pack_scalars(scalars), *[each.data_ptr() for each in (*inputs, *results) if each is not None])
     return results
 
@@ -126,8 +128,8 @@ def _on_gpu(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Tens
     if out is not None:
         arguments.check_own_memory(out.shape, tuple([each * out.itemsize for each in out.stride()]), out.itemsize)
     results = new_results(request, inputs) if out is None else [out]
-    if any([each is not None and each.numel() == 0 for each in inputs]):
-        return _of_empty_rows(request, scalars, inputs, results)
+    if request.op.planner or any([each is not None and each.numel() == 0 for each in inputs]):
+        return _filled_by_formula(request, scalars, inputs, results)
     aligned = shapes.aligned(request, inputs)
     tensors = {operand.name: each for operand, each in zip(request.op.inputs, aligned, strict=True) if each is not None}
     rank = aligned[0].ndim
@@ -137,8 +139,10 @@ def _on_gpu(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Tens
     return results
 
 
-def _of_empty_rows(request: Request, scalars: Scalars, inputs: Sequence[Any], results: list[Tensor]) -> list[Tensor]:
-    if results[0].numel() == 0:
+def _filled_by_formula(
+    request: Request, scalars: Scalars, inputs: Sequence[Any], results: list[Tensor]
+) -> list[Tensor]:
+    if not any([each.numel() for each in results]):
         return results
     with torch.no_grad():
         return [each.copy_(value) for each, value in zip(results, by_formula(request, scalars, inputs), strict=True)]

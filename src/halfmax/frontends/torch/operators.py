@@ -20,19 +20,21 @@ def schema(op: Op) -> str:
     tensors = [f"Tensor{'?' * each.optional} {each.name}" for each in op.inputs]
     options = ["int[] axes", "str results", "str dtype", "bool keepdims", "int batch_axes"]
     scalars = [f"{'int' if name == 'ignore_index' else 'float'} {name}" for name in op.scalars]
-    return f"{op.name}({', '.join(tensors + options + scalars)}) -> Tensor{'[]' * _returns_list(op)}"
+    arguments = tensors + options + scalars + [f"int {name}" for name in op.options]
+    return f"{op.name}({', '.join(arguments)}) -> Tensor{'[]' * _returns_list(op)}"
 
 
 def _returns_list(op: Op) -> bool:
-    """A gradient op gives one result a call, and not in a list, which `torch.autograd.functional` could not batch."""
-    return len(op.outputs + op.statistics) > 1 and not any([each.linear for each in op.inputs])
+    """A row op's gradient is one result a call, not a list, which `torch.autograd.functional` could not batch."""
+    gives_one = op.result_shapes is None and any([each.linear for each in op.inputs])
+    return len(op.outputs + op.statistics) > 1 and not gives_one
 
 
 def call(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
     op = request.op
     options = list(request.axes), " ".join(request.results), request.dtype, request.keepdims, request.batch_axes
     results = getattr(torch.ops.halfmax, op.name).default(
-        *inputs, *options, *[getattr(scalars, name) for name in op.scalars]
+        *inputs, *options, *[getattr(scalars, name) for name in op.scalars], *map(int, request.options)
     )
     return results if _returns_list(op) else [results]
 
@@ -40,9 +42,17 @@ def call(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tens
 def parsed(op: Op, arguments: Sequence[Any]) -> tuple[Request, Scalars, Sequence[Any]]:
     """The inverse of `call`."""
     axes, results, dtype, keepdims, batch_axes, *values = arguments[len(op.inputs) :]
-    scalars = Scalars(**dict(zip(op.scalars, values, strict=True)))
+    scalars = Scalars(**dict(zip(op.scalars, values, strict=False)))
     request = Request(
-        op, tuple(axes), tuple(results.split()), dtype, scalars.used(), scalars.need_float64(), keepdims, batch_axes
+        op,
+        tuple(axes),
+        tuple(results.split()),
+        dtype,
+        scalars.used(),
+        scalars.need_float64(),
+        keepdims,
+        batch_axes,
+        tuple(values[len(op.scalars) :]),
     )
     return request, scalars, arguments[: len(op.inputs)]
 
@@ -65,7 +75,7 @@ def kernel(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Te
     """Compilers rely on the layouts that `fake` promises, which a result of PyTorch's own operations may lack."""
     has_kernels = launch.has_kernels(inputs[0])
     values = (launch.by_kernel if has_kernels else launch.by_formula)(request, scalars, inputs)
-    if has_kernels and isinstance(request.op.kernel, str):
+    if has_kernels and not callable(request.op.kernel):
         return values
     promised = launch.new_results(request, inputs)
     return [

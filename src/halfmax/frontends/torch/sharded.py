@@ -8,6 +8,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from halfmax.core import formulas, loss_arguments, shapes
 from halfmax.core.declaration import Op, Request
 from halfmax.core.scalars import Scalars
-from halfmax.frontends.derivatives import input_gradient
+from halfmax.frontends.derivatives import input_gradients
 from halfmax.frontends.requests import checked_request
 from halfmax.frontends.torch import entry, launch
 from halfmax.frontends.torch.autograd import wants_gradient
@@ -102,16 +103,8 @@ class _Gradient(torch.autograd.Function):
         dtype = str(logits.dtype).removeprefix("torch.")
         if logits.numel() == 0:
             return torch.empty_like(logits)
-        return input_gradient(
-            launch.FRAMEWORK,
-            lambda *call: _through(locally, *call),
-            request,
-            scalars,
-            known,
-            "logits",
-            logits.shape,
-            dtype,
-        )
+        wanted = {"logits": (logits.shape, dtype)}
+        return input_gradients(launch.FRAMEWORK, partial(_through, locally), request, scalars, known, wanted)["logits"]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
