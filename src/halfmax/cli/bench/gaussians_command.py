@@ -13,7 +13,7 @@ from halfmax.cli.info import environment
 
 
 def bench_gaussians(device: str, seed: int, quick: bool, as_json: bool) -> None:
-    gpu = None if device == "cpu" else gpus.find_card(device)
+    gpu = None if device == "cpu" else gpus.find_gpu(device)
     with_jax = gpu is None and "jax" in installed_peers()
     scenes = gaussians.QUICK_SCENES if quick else gaussians.SCENES
     with progress_bar() as progress:
