@@ -51,6 +51,10 @@ class Op:
     its output "dx" is the gradient by the input "x", and its other inputs are what autograd saves."""
     widens: bool = False
     """Whether its results are float32 for 16-bit inputs, as a loss is."""
+    has_sums: bool = True
+    """False if it sums nothing, because its inputs already hold each row's statistics."""
+    reuses_terms: bool = False
+    """Whether its result needs the exponentials of its sum again, so that a back end may keep them."""
 
     def __repr__(self) -> str:
         return self.name

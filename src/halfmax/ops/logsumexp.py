@@ -95,6 +95,7 @@ LOGSUMEXP_GRADIENT = declare(
         scalars=("temperature",),
         formula=pullback(_logsumexp, "x", "bias", "where"),
         kernel="logsumexp.LogSumExpGradient",
+        reuses_terms=True,
     )
 )
 LOGSUMEXP = declare(

@@ -188,6 +188,7 @@ ROW_LOSSES_GRADIENT = declare(
         scalars=SCALARS,
         formula=pullback(_row_losses, "logits", "soft", "weight", "index"),
         kernel="row_losses_gradient.RowLossesGradient",
+        has_sums=False,
     )
 )
 ROW_LOSSES = declare(

@@ -211,6 +211,7 @@ SOFTMAX = declare(
         scalars=("temperature", "alpha"),
         formula=_softmax,
         kernel="softmax.Softmax",
+        reuses_terms=True,
         gradient=SOFTMAX_GRADIENT,
     )
 )
@@ -224,6 +225,7 @@ LOG_SOFTMAX_GRADIENT = declare(
         scalars=("temperature",),
         formula=pullback(_log_softmax, "x", "bias", "where"),
         kernel="softmax.LogSoftmaxGradient",
+        reuses_terms=True,
     )
 )
 LOG_SOFTMAX = declare(

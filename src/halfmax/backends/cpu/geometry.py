@@ -3,19 +3,21 @@
 import math
 from typing import NamedTuple
 
-from halfmax.backends.cpu.job import FIRST, MAX_LANEWISE_PARTS, MAX_PARTS, MAX_SLOTS, OUT, Tiling
+from halfmax.backends.cpu.runtime.interface import MAX_OPERANDS
+from halfmax.backends.cpu.scratch import MAX_LANEWISE_PARTS, MAX_PARTS
+from halfmax.backends.cpu.variant import OUT, Tiling
 from halfmax.core.layouts import Axis, ceil_div, innermost_first, is_packed, merged
 
-# These set the order of a sum, and so its bits.
+# These set the order of additions, so changing them changes results.
 VECTORS_IN_A_BLOCK = 256
 """Bounds the serial additions in one lane, and with them the error of a sum."""
-LONGEST_WHOLE_COLUMN = 1024
-"""Where each lane is a row, one this long is still a single block, so that its terms can be kept."""
+MAX_WHOLE_COLUMN = 1024
+"""Where each lane is a row, a row up to this length is one block, so that its terms can be kept."""
 
-LARGEST_FOLDED_BLOCK = 15 * LONGEST_WHOLE_COLUMN
-"""In elements. A vector of rows this long just fits the stage."""
+MAX_FOLDED_BLOCK = 15 * MAX_WHOLE_COLUMN
+"""In elements. A vector's worth of such rows just fits in the scratch for a transposed tile."""
 
-NO_AXIS = Axis(1, (0,) * MAX_SLOTS)
+NO_AXIS = Axis(1, (0,) * MAX_OPERANDS)
 
 
 class Geometry(NamedTuple):
@@ -30,10 +32,10 @@ class Geometry(NamedTuple):
     """The axis along which a tile's rows follow each other."""
     outer: list[Axis]
     fold: Axis = NO_AXIS
-    """An inner axis too short to fill the vectors. It is transposed along with the reduced one, so that each step
-    `across` is this many rows, whose elements alternate."""
+    """An inner axis too short to fill a vector, such as the 3 of (n, length, 3). It is transposed together with the
+    reduced axis, so each step `across` stands for this many interleaved rows."""
     is_split: bool = False
-    """Whether long rows are taken one by one, with their blocks side by side in place of rows `across`."""
+    """Whether a unit is one long row, several blocks of which take the place of a tile's rows."""
 
     @property
     def length(self) -> int:
@@ -58,28 +60,30 @@ class Geometry(NamedTuple):
         return is_packed([self.fold, *self.along], slot, itemsize)
 
 
-def geometry_of(axes: list[Axis], reduced: tuple[int, ...], itemsize: int, width: int, shortest: int) -> Geometry:
-    """`itemsize` is the first input's, `width` is a vector's, and axes under `shortest` are worth transposing.
+def geometry_of(
+    axes: list[Axis], reduced: tuple[int, ...], lead: int, itemsize: int, width: int, shortest: int
+) -> Geometry:
+    """The loops follow the operand in slot `lead`, whose `itemsize` is given. Axes under `shortest` are transposed.
 
     The order of a sum may depend only on the row's length and on whether its innermost axis is contiguous.
-    "rows" adds in one order and the other tilings in another, so only the choice among those is free.
+    "rows" adds in one order and the other two tilings in another, so only the choice between those two is free.
     """
-    order = innermost_first([axis.strides[FIRST] for axis in axes])
-    along = merged([axes[each] for each in order if each in reduced], MAX_SLOTS)
-    others = merged([axes[each] for each in order if each not in reduced], MAX_SLOTS)
-    length, step = math.prod(axis.size for axis in along), along[0].strides[FIRST]
+    order = innermost_first([axis.strides[lead] for axis in axes])
+    along = merged([axes[each] for each in order if each in reduced], MAX_OPERANDS)
+    others = merged([axes[each] for each in order if each not in reduced], MAX_OPERANDS)
+    length, step = math.prod(axis.size for axis in along), along[0].strides[lead]
     if step == itemsize and length >= shortest:
         rows = Geometry("rows", VECTORS_IN_A_BLOCK * width, along, *_across_and_outer(others, width))
         if length > rows.block and not rows.has_transposed_input:
             return rows._replace(across=NO_AXIS, outer=others, is_split=True)
         return rows
 
-    block = length if length <= LONGEST_WHOLE_COLUMN else VECTORS_IN_A_BLOCK
+    block = length if length <= MAX_WHOLE_COLUMN else VECTORS_IN_A_BLOCK
     fold, inner = NO_AXIS, others[0]
-    if inner.size > 1 and not 0 < abs(step) < abs(inner.strides[FIRST]):
+    if inner.size > 1 and not 0 < abs(step) < abs(inner.strides[lead]):
         wastes_lanes = inner.size < 2 * width and inner.size % width != 0
         lacks_bundles = inner.size < shortest and any(each.size >= 4 * width for each in others[1:])
-        if not (wastes_lanes or lacks_bundles) or inner.size * block > LARGEST_FOLDED_BLOCK:
+        if not (wastes_lanes or lacks_bundles) or inner.size * block > MAX_FOLDED_BLOCK:
             return Geometry("columns", block, along, inner, others[1:])
         fold, others = inner, others[1:] or [Axis(1, inner.strides)]
     across, outer = _across_and_outer(others, width)

@@ -1,130 +1,132 @@
-"""Turns the description of a call into a compiled kernel and the bytes that tell it what to do."""
+"""Turns a request and its operands' layouts into a compiled kernel and its arguments."""
 
 import math
 import struct
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, TypeAlias
 
-from halfmax.backends.cpu import job
+import numpy as np
+
+from halfmax.backends.cpu import scratch
+from halfmax.backends.cpu.args import AXIS_BYTES, RATES, SCALARS, SIZES, Rates
 from halfmax.backends.cpu.geometry import Geometry, geometry_of
 from halfmax.backends.cpu.jit.recipe import Recipe
-from halfmax.backends.cpu.job import FIRST, INDEX, OUT, SECOND, Header, Variant
-from halfmax.backends.cpu.runtime.interface import FINISH, SUMMARIZE, Plan, Workload, build_plan
+from halfmax.backends.cpu.runtime.interface import FINISH, SUMMARIZE, Plan, build_plan
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import Target, current_target
-from halfmax.backends.cpu.tuning import sizes_for
-from halfmax.core.layouts import Axis, ceil_div
-from halfmax.core.old_ops import FINISHED_FROM_TERMS, PER_ROW_SECOND, REDUCTIONS
+from halfmax.backends.cpu.tuning import divide
+from halfmax.backends.cpu.variant import MASK, OUT, PER_ROW, SECOND, Variant
+from halfmax.core.declaration import Op, Request
+from halfmax.core.layouts import Axis
 from halfmax.core.scalars import LOG2_E, Scalars, temperature_fields
 
-
-class Operand(NamedTuple):
-    storage: Storage
-    strides: tuple[int, ...]
-    """In bytes, for each axis of the input; 0 where the operand is broadcast, or is a reduction's result."""
+Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]]
+"""An array's shape, strides in bytes and dtype."""
 
 
-def make_plan(
-    op: str,
-    shape: tuple[int, ...],
-    reduced: tuple[int, ...],
-    operands: list[Operand | None],
-    scalars: Scalars,
-    is_new: bool,
-) -> Plan:
-    """The plan for an input that is not empty. `operands` are by slot; `is_new` says that we allocate the result."""
-    variant, geometry = choose_variant(current_target(), op, shape, reduced, operands, scalars)
-    sizes = sizes_for(variant, geometry)
-    rates: dict[str, Any] = temperature_fields(scalars.temperature, variant.compute_bits // 8, variant.is_precise)
-    out = operands[OUT]
-    result_bytes = math.prod(shape) * out.storage.itemsize if out and op not in REDUCTIONS else 0
-    workload = Workload(
-        units=sizes.units,
-        units_per_task=sizes.units_per_task,
-        useful_threads=sizes.useful_threads,
-        max_units_per_task=sizes.most_units_per_task,
-        parts=ceil_div(geometry.length, geometry.part_length),
-        parts_per_task=sizes.parts_per_task,
-        idle_stages=SUMMARIZE if op == "score_gradient" else 0 if result_bytes else FINISH,
-        flushes_subnormals=scalars.are_ordinary,
-        new_bytes=result_bytes if is_new and len(operands) == OUT + 1 else 0,
-    )
-    header = Header(
-        parts=workload.parts,
-        part_length=geometry.part_length,
-        block=geometry.block,
-        length=geometry.length,
-        rows=geometry.across.size,
-        along_rank=len(geometry.along),
-        outer_rank=len(geometry.outer),
-        alpha=scalars.alpha,
-        beta=scalars.beta,
-        softcap=scalars.softcap,
-        cap_rate=scalars.softcap and 2 * float(LOG2_E) / scalars.softcap,
-        keep=scalars.keep,
-        spread=scalars.spread,
-        ignore_index=scalars.ignore_index,
-        **{name: size for name, size in sizes._asdict().items() if name in Header._fields},
-        **rates,
+def make_plan(request: Request, layouts: dict[str, Layout], is_new: bool) -> Plan:
+    """`layouts` has the given inputs and then the results, none empty. `is_new` says that halfmax allocates those."""
+    variant, geometry = choose_variant(current_target(), request, layouts)
+    sizes, workload = divide(variant, geometry)
+    out = layouts.get(variant.names[OUT])
+    workload = workload._replace(
+        idle_stages=FINISH if not out else 0 if variant.has_sums else SUMMARIZE,
+        flushes_subnormals=not request.needs_float64,
+        new_bytes=math.prod(out[0]) * out[2].itemsize if out and is_new else 0,
     )
     axes = [geometry.across, geometry.fold, *geometry.along, *geometry.outer]
-    table = b"".join(struct.pack(f"q{len(each)}q", size, *each).ljust(job.AXIS_BYTES, b"\0") for size, each in axes)
-    recipe = Recipe("halfmax.backends.cpu.loops.config.build", variant.target, variant)
-    return build_plan(recipe, workload, job.HEADER.pack(*header) + table, range(len(operands)))
+    table = b"".join(struct.pack(f"q{len(each)}q", size, *each).ljust(AXIS_BYTES, b"\0") for size, each in axes)
+    return build_plan(recipe_of(variant), workload, SIZES.pack(*sizes) + table, map(variant.names.index, layouts))
 
 
-def choose_variant(
-    target: Target,
-    op: str,
-    shape: tuple[int, ...],
-    reduced: tuple[int, ...],
-    operands: list[Operand | None],
-    scalars: Scalars,
-) -> tuple[Variant, Geometry]:
-    storages = tuple(each.storage if each else None for each in operands)
-    itemsizes = [each.itemsize if each else 0 for each in storages]
-    itemsize = 8 if any(each and each.name == "float64" for each in storages) or not scalars.are_ordinary else 4
-    strides = zip(*(each.strides if each else (0,) * len(shape) for each in operands), strict=True)
-    width = target.vector_bytes // itemsize
-    layout = list(map(Axis, shape, strides))
-    # Shorter rows and inner axes are faster transposed, which costs twice as much with two inputs.
-    shortest = (2 if itemsizes[SECOND] and not _is_per_row(op, SECOND) else 4) * width
-    geometry = geometry_of(layout, reduced, itemsizes[FIRST], width, shortest)
+def recipe_of(variant: Variant) -> Recipe:
+    return Recipe("halfmax.backends.cpu.loops.entry.build", variant.target, variant, (variant.module,))
 
-    gathered = [
-        size > 0 and not _is_per_row(op, slot) and not geometry.is_packed(slot, size)
-        for slot, size in enumerate(itemsizes[:INDEX])
+
+@lru_cache(maxsize=256)
+def pack_scalars(scalars: Scalars) -> bytes:
+    """The scalars, followed by their `Rates` for float32 and for float64."""
+    in_float32 = Scalars() if scalars.need_float64() else scalars  # No float32 kernel will read them.
+    return SCALARS.pack(*scalars) + RATES.pack(*_rates(in_float32, 4)) + RATES.pack(*_rates(scalars, 8))
+
+
+def choose_variant(target: Target, request: Request, layouts: dict[str, Layout]) -> tuple[Variant, Geometry]:
+    names = _names_by_slot(request.op, layouts)
+    given = [layouts.get(name) for name in names]
+    shape = np.broadcast_shapes(*(each[0] for each in layouts.values()))
+    axes = [
+        Axis(size, tuple(each[1][axis] if each and each[0][axis] > 1 else 0 for each in given))
+        for axis, size in enumerate(shape)
     ]
-    block = geometry.block
-    room_for_terms = min(block * job.MAX_PARTS, job.KEPT_BYTES // itemsize) if geometry.tiling == "rows" else block
-    # Across rows, pairing would also reorder whatever has one value a row.
-    has_per_row = any(each and _is_per_row(op, slot) for slot, each in enumerate(storages))
-    can_pair = geometry.tiling == "rows" or (geometry.tiling == "columns" and not has_per_row)
-    if can_pair and itemsize == 4 and getattr(storages[FIRST], "name", None) == "bfloat16":
-        storages = tuple(each and each._replace(is_paired=True) for each in storages)
+    itemsizes = [each[2].itemsize if each else 0 for each in given]
+    has_float64 = any(each[2].type is np.float64 for each in layouts.values())
+    itemsize = 8 if has_float64 or request.needs_float64 else 4
+    width = target.vector_bytes // itemsize
+
+    # The loops follow the memory order of the largest input, which is the first unless that is broadcast.
+    lead = max(range(MASK), key=lambda slot: math.prod(layouts[names[slot]][0]) if names[slot] else 0)
+    # Rows and inner axes under this length are faster transposed. Transposing two inputs costs twice as much.
+    shortest = (2 if names[SECOND] else 4) * width
+    geometry = geometry_of(axes, request.axes, lead, itemsizes[lead], width, shortest)
+
+    most_terms = geometry.block
+    if geometry.tiling == "rows":
+        most_terms = min(geometry.block * scratch.MAX_PARTS, scratch.KEPT_BYTES // itemsize)
+    # Where lanes are rows, pairing would also reorder the per-row operands.
+    can_pair = geometry.tiling == "rows" or (geometry.tiling == "columns" and len(names) == PER_ROW)
+    is_paired = can_pair and itemsize == 4 and layouts[names[lead]][2].type.__name__ == "bfloat16"
     variant = Variant(
         target=target,
-        op=op,
+        kernel=str(request.op.kernel),
+        names=names,
+        storages=_storages([each and each[2] for each in given], is_paired),
+        gathered=tuple(
+            size > 0 and not geometry.is_packed(slot, size) for slot, size in enumerate(itemsizes[:PER_ROW])
+        ),
+        itemsize=itemsize,
+        result_itemsize=layouts[request.results[0]][2].itemsize,
         tiling=geometry.tiling,
         is_folded=geometry.fold.size > 1,
         is_split=geometry.is_split,
-        is_long=geometry.length > block,
-        keeps_terms=op in FINISHED_FROM_TERMS and geometry.length <= room_for_terms,
-        compute_bits=8 * itemsize,
-        storages=_noting_short_nans(storages),
-        gathered=tuple(gathered),
-        scales=scalars.alpha != 1,
-        blends=scalars.beta != 0,
-        caps=scalars.softcap != 0,
+        is_long=geometry.length > geometry.block,
+        has_sums=request.op.has_sums,
+        keeps_terms=request.op.reuses_terms and geometry.length <= most_terms,
+        has_alpha="alpha" in request.scalars_used,
+        has_beta="beta" in request.scalars_used,
+        has_softcap="softcap" in request.scalars_used,
     )
     return variant, geometry
 
 
-def _noting_short_nans(storages: tuple[Storage | None, ...]) -> tuple[Storage | None, ...]:
-    out = storages[OUT]
-    if out is None or any(each and each.name not in ("bfloat16", "bool") for each in storages[:INDEX]):
-        return storages
-    return (*storages[:OUT], out._replace(has_short_nans=True), *storages[INDEX:])
+def _names_by_slot(op: Op, layouts: dict[str, Layout]) -> tuple[str, ...]:
+    results = [each for each in op.outputs + op.statistics if each.name in layouts]
+    floats = [each.name for each in op.inputs if each.per != "row" and each.kind == "float"]
+    mask = [each.name for each in op.inputs if each.kind == "mask"]
+    out = [each.name for each in results if each.per != "row"]
+    per_row = [each.name for each in (*op.inputs, *results) if each.per == "row" and each.name in layouts]
+    by_slot = [*(floats + [""] * MASK)[:MASK], *(mask or [""]), *(out or [""]), *per_row]
+    return tuple(name if name in layouts else "" for name in by_slot)
 
 
-def _is_per_row(op: str, slot: int) -> bool:
-    return slot >= INDEX or (slot == SECOND and op in PER_ROW_SECOND) or (slot == OUT and op in REDUCTIONS)
+def _storages(dtypes: list[Any], is_paired: bool) -> tuple[Storage | None, ...]:
+    has_short_nans = all(each is None or each.type.__name__ == "bfloat16" for each in dtypes[:MASK])
+    return tuple(
+        None
+        if dtype is None
+        else Storage(
+            name=dtype.type.__name__,
+            itemsize=dtype.itemsize,
+            swapped=not dtype.isnative,
+            keeps_subnormals=slot >= PER_ROW,
+            is_paired=is_paired,
+            has_short_nans=has_short_nans and slot == OUT,
+        )
+        for slot, dtype in enumerate(dtypes)
+    )
+
+
+def _rates(scalars: Scalars, itemsize: int) -> Rates:
+    fields = temperature_fields(scalars.temperature, itemsize, True)
+    cap_rate = scalars.softcap and 2 * float(LOG2_E) / scalars.softcap
+    shared = [fields[name] for name in ("rate", "rate_error", "per_rate", "step", "per_step", "headroom")]
+    return Rates(*shared, 1 / scalars.temperature, cap_rate)  # type: ignore[call-arg]

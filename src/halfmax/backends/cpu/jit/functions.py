@@ -6,7 +6,7 @@ types and lowers them, so the whole kernel is optimised once, for any target.
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import compiler, types
@@ -116,6 +116,13 @@ class Intrinsic(Function):
 
 
 kernel, subroutine, intrinsic = Kernel, Subroutine, Intrinsic
+
+if TYPE_CHECKING:  # A kernel inside a class takes no `self`, and this is how to tell mypy so.
+    from builtins import staticmethod as method
+else:
+    method = Kernel
+
+__all__ = ["CONTEXT", "Function", "Intrinsic", "Kernel", "Value", "intrinsic", "kernel", "method", "subroutine"]
 
 
 class FunctionType(types.Callable, types.Dummy):

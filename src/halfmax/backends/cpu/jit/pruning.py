@@ -50,7 +50,7 @@ def _value(function: Any, variant: VariantType, variable: Any) -> Any:
     if kind == "getattr" or (kind == "unary" and made.fn is operator.not_):
         owner = _value(function, variant, made.value)
         if owner is variant:
-            return variant.read(made.attr) if variant.is_constant(made.attr) else UNKNOWN
+            return variant.read(made.attr)
         if owner is not UNKNOWN:
             return getattr(owner, made.attr) if kind == "getattr" else not owner
     return UNKNOWN

@@ -14,10 +14,6 @@ class VariantType:
 
     held: Any
 
-    def is_constant(self, name: str) -> bool:
-        """False for an attribute that is read at run time."""
-        raise NotImplementedError
-
     def read(self, name: str) -> Any:
         """A constant. Every function that is being compiled for this variant now depends on it."""
         value = getattr(self.held, name)

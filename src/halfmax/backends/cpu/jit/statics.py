@@ -8,7 +8,8 @@ from numba.core.imputils import lower_getattr_generic
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, models, register_model
 
-from halfmax.backends.cpu.jit.functions import CONTEXT, Function, Value
+from halfmax.backends.cpu.jit.functions import CONTEXT, Function, Value, intrinsic
+from halfmax.backends.cpu.jit.reuse import VariantType
 
 
 class Static(types.Dummy):
@@ -32,7 +33,17 @@ class Static(types.Dummy):
         return constant(builder, self.read(name)).ir
 
 
+class ConfigType(VariantType, Static):
+    """A Static that, as a function's first argument, prunes its branches and lets variants share its code."""
+
+
 register_model(Static)(models.OpaqueModel)
+register_model(ConfigType)(models.OpaqueModel)
+
+
+@intrinsic
+def as_config(builder: Any, static: Value) -> Value:
+    return Value(ConfigType(static.type.held), static.ir)
 
 
 def constant(builder: Any, held: Any) -> Value:

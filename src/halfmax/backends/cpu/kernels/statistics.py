@@ -1,152 +1,160 @@
-"""The kinds of row statistics. `summarize` leaves a summary of each of a tile's rows in the table."""
+"""The two kinds of sum that kernels build on: exponentials below the row's maximum, and upstream gradients."""
 
-from halfmax.backends.cpu.jit.functions import kernel
-from halfmax.backends.cpu.kernels.elementary import change_of_frame, finite, frame_at, log1p
-from halfmax.backends.cpu.kernels.exact import add_to_wide, add_wide
-from halfmax.backends.cpu.kernels.op import Op
+import math
+from typing import Any
+
+from halfmax.backends.cpu.args import Args, Rates
+from halfmax.backends.cpu.jit.functions import kernel, method
+from halfmax.backends.cpu.kernels.base import Basis, RowKernel
+from halfmax.backends.cpu.kernels.elementary import exp, finite, rescaling, shift_for
+from halfmax.backends.cpu.loops.config import Config, Summary
 from halfmax.backends.cpu.loops.operands import Tile, following, lane_count, rows_from
-from halfmax.backends.cpu.loops.tables import HIGH, LEVEL, SCALE, Scale, Summaries, Summary, note, recall
+from halfmax.backends.cpu.loops.row_scratch import BASIS, ROW_MAX, SCALE, load_column, load_summary, store_columns
 from halfmax.backends.cpu.simd.arithmetic import fma, maximum, minimum, splat, where
-from halfmax.backends.cpu.simd.jobs import Job, as_component
+from halfmax.backends.cpu.simd.compensated import Compensated, scaled
 from halfmax.backends.cpu.simd.lanes import all_true, first_lanes
+from halfmax.backends.cpu.simd.tuples import each
 from halfmax.backends.cpu.simd.types import Vec
 
 HUGE = 2.0**64
+DOMINANT = 0.51
+"""A class with a larger probability is its row's *winner*. Rounding cannot take two classes above this."""
 
 
-class Exponentials(Op):
-    """The level is the maximum, and the sum is of exponentials in its frame.
+@kernel
+def prepare_exponentials(config: Config, args: Args, tile: Tile) -> bool:
+    """Returns whether any row's shift has an offset. Most have none, which saves a subtraction in each term."""
+    config.tiling.maxima(config, args, tile, config.op.key, ROW_MAX)
+    has_offset = False
+    for lane in range(0, lane_count(config, args, tile), config.width):
+        row_max = load_column(config, args, config.lanes, ROW_MAX, lane)
+        shift = shift_for(config, args.rates, row_max)
+        store_columns(config, args, BASIS, lane, Basis(splat(config.lanes, 1.0), finite(config, row_max), shift))
+        if not all_true(shift.offset == 0.0):
+            has_offset |= not all_true(_zero_past_rows(config, args, tile, lane, shift.offset) == 0.0)
+    return has_offset
 
-    A tile is *far* if a frame has an offset. Most are not, and their terms are spared the subtraction.
-    """
 
-    has_peaks = True
-    padding = -float("inf")
+class Exponentials(RowKernel):
+    """Online softmax: the row's maximum, and the sum of exponentials in the `ExpShift` for that maximum."""
 
-    @kernel
-    def level(job: Job, x: Vec, _: Vec) -> Vec:
+    has_max = key_is_input = True
+    padding = -math.inf
+    prepare = prepare_exponentials
+
+    @method
+    def key(config: Config, args: Args, basis: Basis, x: Vec, _: Vec) -> Vec:
+        """What the row's maximum is taken of."""
         return x
 
-    @kernel
-    def summarize(job: Job, tile: Tile) -> None:
-        job.tiling.peaks(job, tile)
-        is_far = False
-        for lane in range(0, lane_count(job, tile), job.width):
-            peak = recall(job, job.lanes, job.summary_column + LEVEL, lane)
-            frame = frame_at(job, peak)
-            note(job, SCALE, lane, Scale(finite(job, peak), frame))
-            if not all_true(frame.offset == 0.0):
-                is_far |= not all_true(_of_rows(job, tile, lane, frame.offset) == 0.0)
-        job.tiling.sums(job, tile, is_far)
+    @method
+    def terms(config: Config, args: Args, basis: Basis, has_offset: bool, x: Vec, _: Vec) -> tuple[Vec, ...]:
+        return (exp_term(config, args, basis, has_offset, x),)
 
-    @kernel
-    def term(job: Job, scale: Scale, is_far: bool, x: Vec, _: Vec) -> Vec:
-        if is_far:  # Beside +inf the sum stays a number, unless the row has a NaN.
-            x = minimum(job.largest, x) - scale.frame.offset
-        return job.exp(job, x, scale.frame)
-
-    @kernel
-    def merge(job: Job, a: Summary, b: Summary) -> Summary:
-        peak = maximum(a.level, b.level)
-        frame = frame_at(job, peak)
-        for_a = change_of_frame(job, frame_at(job, a.level), frame)
-        for_b = change_of_frame(job, frame_at(job, b.level), frame)
-        high, low = b.high * for_b, b.low * for_b
-        if job.op.omits_top:
-            high, low = add_to_wide(high, low, minimum(a.top * for_a, b.top * for_b))
-        high, low = add_wide(a.high * for_a, a.low * for_a, high, low)
-        return Summary(peak, high, low, maximum(a.top * for_a, b.top * for_b))
+    @method
+    def rebased(config: Config, args: Args, part: Summary, row_max: Vec, scale: Vec) -> tuple[Any, Any]:
+        factor = decay(config, args, part.row_max, row_max)
+        return each(_times, part.max_terms, factor), each(scaled, part.sums, factor)
 
 
 @kernel
-def rest_of(job: Job, summary: Summary) -> tuple[Vec, Vec]:
-    """The wide sum of exp(x - max), from a summary that omits the top."""
-    top = maximum(summary.top, 0.5)  # It is less only if the row is all -inf.
-    per_top = 1.0 / top
-    rest = summary.high * per_top
-    return rest, (job.exact_fma(-rest, top, summary.high) + summary.low) * per_top
+def exp_term(config: Config, args: Args, basis: Basis, has_offset: bool, x: Vec) -> Vec:
+    if has_offset:  # +inf is made finite, so that the sum is NaN only if the row has a NaN.
+        x = minimum(config.largest, x) - basis.shift.offset
+    return exp(config, args.rates, x, basis.shift)
 
 
 @kernel
-def log_of_sum(job: Job, summary: Summary) -> Vec:
-    """logsumexp - max."""
-    high, low = rest_of(job, summary)
-    return log1p(job, high, low)
+def decay(config: Config, args: Args, old_max: Vec, new_max: Vec) -> Vec:
+    """The factor on a sum of exponentials when the maximum rises."""
+    return rescaling(config, args.rates, shift_for(config, args.rates, old_max), shift_for(config, args.rates, new_max))
 
 
 @kernel
-def log_probability(job: Job, x: Vec, peak_times_headroom: Vec, log_sum: Vec) -> Vec:
-    return fma(fma(x, job.headroom, -peak_times_headroom), job.per_temperature, -log_sum)
+def rest_of(config: Config, summary: Summary) -> Compensated:
+    """sum(exp(z - max)) without one maximum's term, for a kernel that omits that term."""
+    total, max_term = summary.sums[0], maximum(summary.max_terms[0], 0.5)  # It is below 1/2 only in a row of -inf.
+    inverse = 1.0 / max_term
+    rest = total.high * inverse
+    return Compensated(rest, (config.exact_fma(-rest, max_term, total.high) + total.low) * inverse)
 
 
 @kernel
-def nan_if_infinite(peak: Vec) -> Vec:
-    return peak - peak
+def log_probability(rates: Rates, x: Vec, max_times_headroom: Vec, log_sum: Vec) -> Vec:
+    """(x - max) / temperature - log_sum."""
+    return fma(fma(x, rates.headroom, -max_times_headroom), rates.inv_temperature / rates.headroom, -log_sum)
 
 
-class Gradients(Op):
-    """The sum is of `weighted(y, dy * level)`. The level is 1, or in a *far* tile tiny where sums may overflow."""
+@kernel
+def nan_if_infinite(row_max: Vec) -> Vec:
+    return row_max - row_max
 
-    overlaps = True
-    prefetches = False
 
-    @kernel
-    def summarize(job: Job, tile: Tile) -> None:
-        is_far = False
+class Gradients(RowKernel):
+    """Sums upstream gradients times a row's `scale`. That is 1, or 2**-64 if the sum might otherwise overflow.
+
+    A subclass gives the `magnitude` of a summary. If that reaches 2**64 in any row, the tile is summed again.
+    """
+
+    uses_second_value = True
+
+    @method
+    def summarize(config: Config, args: Args, tile: Tile) -> None:
+        is_extreme, is_repeat = config.op.prepare(config, args, tile), False
         while True:
-            job.tiling.sums(job, tile, is_far)
-            if is_far or not _note_levels(job, tile):
+            config.tiling.sums(config, args, tile, is_extreme)
+            if is_repeat or not _choose_scales(config, args, tile):
                 return
-            tile, is_far = following(tile, tile, False), True
+            tile, is_extreme, is_repeat = following(tile, tile, False), True, True
+            if config.keeps_terms:  # In the transposed tiling they have overwritten the staged input.
+                config.tiling.fetch(config, args, tile)
 
-    @kernel
-    def term(job: Job, scale: Scale, is_far: bool, y: Vec, dy: Vec) -> Vec:
-        if job.may_overflow and is_far:  # Even a product with 1 would flush a subnormal, because of another row.
-            dy = where(scale.level < 1.0, dy * scale.level, dy)
-        return job.op.weighted(y, dy)
+    @method
+    def magnitude(summary: Summary) -> Vec:
+        return abs(summary.sums[0].high)
 
-    @kernel
-    def merge(job: Job, a: Summary, b: Summary) -> Summary:
-        level = minimum(a.level, b.level)
-        for_a, for_b = where(level < a.level, 1 / HUGE, 1.0), where(level < b.level, 1 / HUGE, 1.0)
-        high, low = add_wide(a.high * for_a, a.low * for_a, b.high * for_b, b.low * for_b)
-        return Summary(level, high, low, level)
+    @method
+    def rebased(config: Config, args: Args, part: Summary, row_max: Vec, scale: Vec) -> tuple[Any, Any]:
+        return part.max_terms, (scaled(part.sums[0], scale_ratio(part, scale)),)
 
 
 @kernel
-def _note_levels(job: Job, tile: Tile) -> bool:
-    """Returns whether any is not 1."""
-    least = splat(job.lanes, 1.0)
-    for lane in range(0, lane_count(job, tile), job.width):
-        level = splat(job.lanes, 1.0)
-        if job.may_overflow:
-            total = _of_rows(job, tile, lane, recall(job, job.lanes, job.summary_column + HIGH, lane))
-            level = where(abs(total) < HUGE, 1.0, 1 / HUGE)
-            note(job, SCALE, lane, level)
-        note(job, job.summary_column + LEVEL, lane, level)
-        least = minimum(least, level)
+def at_scale(config: Config, basis: Basis, is_extreme: bool, dy: Vec) -> Vec:
+    if config.may_overflow and is_extreme:  # Multiplying by 1 would flush a subnormal because of some other row.
+        return where(basis.scale < 1.0, dy * basis.scale, dy)
+    return dy
+
+
+@kernel
+def scale_ratio(part: Summary, scale: Vec) -> Vec:
+    return where(scale < part.scale, 1 / HUGE, 1.0)
+
+
+@kernel
+def inverse_of_scale(scale: Vec) -> Vec:
+    return where(scale < 1.0, HUGE, 1.0)
+
+
+@kernel
+def _choose_scales(config: Config, args: Args, tile: Tile) -> bool:
+    """Returns whether any row's scale is not 1."""
+    least = splat(config.lanes, 1.0)
+    for lane in range(0, lane_count(config, args, tile), config.width):
+        scale = splat(config.lanes, 1.0)
+        if config.may_overflow:
+            magnitude = config.op.magnitude(load_summary(config, args, lane))
+            scale = where(_zero_past_rows(config, args, tile, lane, magnitude) < HUGE, 1.0, 1 / HUGE)
+            store_columns(config, args, BASIS, lane, scale)
+        store_columns(config, args, SCALE, lane, scale)
+        least = minimum(least, scale)
     return not all_true(least == 1.0)
 
 
 @kernel
-def _of_rows(job: Job, tile: Tile, lane: int, values: Vec) -> Vec:
-    """With 0 in the lanes that hold no row."""
-    return where(first_lanes(job.lanes, rows_from(job, tile, lane)), values, 0.0)
+def _zero_past_rows(config: Config, args: Args, tile: Tile, lane: int, values: Vec) -> Vec:
+    return where(first_lanes(config.lanes, rows_from(config, args, tile, lane)), values, 0.0)
 
 
-class Both(Op):
-    """The statistics of an op's two `components`: exponentials of the first input, and a sum of the second."""
-
-    padding = -float("inf")
-    summary = Summaries
-
-    @kernel
-    def summarize(job: Job, tile: Tile) -> None:
-        first, second = as_component(job, job.first_component), as_component(job, job.second_component)
-        first.op.summarize(first, tile)
-        second.op.summarize(second, tile)
-
-    @kernel
-    def merge(job: Job, a: Summaries, b: Summaries) -> Summaries:
-        first, second = as_component(job, job.first_component), as_component(job, job.second_component)
-        return Summaries(first.op.merge(first, a.first, b.first), second.op.merge(second, a.second, b.second))
+@kernel
+def _times(term: Vec, factor: Vec) -> Vec:
+    return term * factor

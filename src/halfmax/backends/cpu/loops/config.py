@@ -1,32 +1,32 @@
-"""A variant, spelled out as the constants and functions that kernels read from `job`."""
+"""What a row kernel knows at compile time. A branch on `config` is removed before it is typed."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from halfmax.backends.cpu.jit.functions import Kernel
-from halfmax.backends.cpu.job import FIRST, INDEX, MASK, OUT, PER_ROW_SLOTS, SECOND, Variant
-from halfmax.backends.cpu.kernels import elementary
-from halfmax.backends.cpu.kernels.exact import split_fma
-from halfmax.backends.cpu.kernels.ops import OPS
-from halfmax.backends.cpu.loops import schedules
-from halfmax.backends.cpu.loops.columns import Columns
-from halfmax.backends.cpu.loops.rows import Rows
-from halfmax.backends.cpu.loops.tables import Summary
-from halfmax.backends.cpu.loops.transposed import Transposed
 from halfmax.backends.cpu.simd.arithmetic import fma
 from halfmax.backends.cpu.simd.codes import MINUS_INFINITY
+from halfmax.backends.cpu.simd.compensated import Compensated, split_fma
 from halfmax.backends.cpu.simd.storage import Storage
-from halfmax.backends.cpu.simd.types import Lanes
-from halfmax.backends.cpu.targets import Target
+from halfmax.backends.cpu.simd.tuples import Several
+from halfmax.backends.cpu.simd.types import Lanes, Vec
+from halfmax.backends.cpu.variant import FIRST, MASK, PER_ROW, Variant
 from halfmax.core import coefficients
 from halfmax.core.formats import FLOAT32, FLOAT64
-from halfmax.core.old_ops import PER_ROW_SECOND, WEIGHTED
-
-TILINGS: dict[str, Any] = {"rows": Rows, "columns": Columns, "transposed": Transposed}
 
 
-class Slot(NamedTuple):
-    """An operand that is reached one element at a time, or one value a row. Its size is 0 if the call lacks it."""
+class Summary(NamedTuple):
+    """The online-softmax state of a stretch of a row. Two summaries merge into that of both stretches."""
 
+    row_max: Vec
+    scale: Vec
+    """For kernels that scale their terms to keep a sum in range, the scale that they chose."""
+    max_terms: Any
+    """The terms that were left out of the sums: see `RowKernel.omitted_terms`."""
+    sums: Any
+    """A `Compensated` for each of the kernel's terms."""
+
+
+class Operand(NamedTuple):
     slot: int
     storage: Storage | None
 
@@ -34,62 +34,69 @@ class Slot(NamedTuple):
     def itemsize(self) -> int:
         return self.storage.itemsize if self.storage else 0
 
+    @property
+    def is_given(self) -> bool:
+        return self.storage is not None
 
-class Spec:
-    def __init__(self, variant: Variant, component: int | None = None) -> None:
-        """The spec of a variant's op, or of one of its components."""
-        whole = OPS[variant.op]
-        self.op = whole if component is None else whole.components[component]
-        self.summary_column = len(Summary._fields) * (component or 0)
-        components = [Spec(variant, each) for each in range(len(self.op.components))]
-        self.first_component, self.second_component, self.third_component = (*components, None, None, None)[:3]
-        self.tiling = TILINGS[variant.tiling]
-        self.is_long, self.is_folded, self.is_split = variant.is_long, variant.is_folded, variant.is_split
-        self.keeps_terms = variant.keeps_terms and not component
-        self.scales, self.blends, self.caps = variant.scales, variant.blends, variant.caps
-        self.schedule = whole.schedule or (schedules.long_rows if variant.is_long else schedules.short_rows)
-        self.has_full_result = not whole.reduces
-        # Long rows are read again, and finishing them needs no transposing.
-        self.finisher = Rows if variant.is_long and self.tiling is Transposed and not variant.is_folded else self.tiling
-        self.overlaps = variant.overlaps and whole.overlaps
 
-        storages = dict(enumerate(variant.storages))
-        self.first, second, mask, self.out = variant.storages[:INDEX]
-        self.upstream = Slot(SECOND, second if variant.op in PER_ROW_SECOND else None)
-        self.second = None if self.upstream.storage else second
-        self.mask = mask if mask and mask.name == "bool" else None
-        self.weight = Slot(MASK, None if self.mask else mask)
-        named = {"logits": FIRST, "result": OUT, "index": INDEX, **PER_ROW_SLOTS}
-        vars(self).update({name: Slot(slot, storages.get(slot)) for name, slot in named.items()})
-        self.stages_second = bool(self.second or storages.get(PER_ROW_SLOTS["cross"]))
-        self.itemsizes = tuple(each.itemsize if each else 0 for each in (self.first, self.second, mask, self.out))
-        self.flag_storage = Storage("bool", 1)
-        self.gathered, self.gathers = variant.gathered, any(variant.gathered)
-        self.may_overflow = any(each and each.name != "float16" for each in (self.first, self.second))
-        is_short_float = self.first and self.first.name in MINUS_INFINITY and not self.first.swapped
-        are_levels_stored = not (self.mask or variant.caps or variant.op in WEIGHTED)
-        self.compares_codes = bool(is_short_float and are_levels_stored)
+@dataclass(frozen=True)
+class Operands:
+    """A call's operands, as attributes with their declared names. One that the call lacks has no storage."""
 
-        compute = FLOAT32 if variant.compute_bits == 32 else FLOAT64
-        self.compute = Storage(compute.name, compute.itemsize)
-        self.lanes = Lanes(variant.target, variant.compute_bits)
-        self.bundle = self.lanes._replace(vectors=4)
-        self.width = self.lanes.width
-        self.largest = compute.largest
-        self.bias = 1.0 - compute.min_exponent
+    names: tuple[str, ...]
+    storages: tuple[Storage | None, ...]
+
+    def __getattr__(self, name: str) -> Operand:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        slot = self.names.index(name) if name in self.names else None
+        return Operand(FIRST, None) if slot is None else Operand(slot, self.storages[slot])
+
+
+class MathConfig:
+    """The compute format and the target, which is all that the elementary functions need."""
+
+    def __init__(self, lanes: Lanes, is_precise: bool) -> None:
+        compute = FLOAT32 if lanes.bits == 32 else FLOAT64
+        self.lanes, self.bundle, self.width = lanes, lanes._replace(vectors=4), lanes.width
+        self.compute, self.largest = Storage(compute.name, compute.itemsize), compute.largest
+        self.exponent_bias = 1.0 - compute.min_exponent
         self.rounder = 1.5 * 2.0 ** (compute.precision - 1)
         """Adding it rounds to a whole number, and leaves that number in the lowest bits."""
-
-        self.is_precise = variant.is_precise
-        self.plain_terms = 3 if self.is_precise else 16
-        """How many terms a lane may add up in the compute format, before their sum joins the wide one."""
-        narrow_exp = elementary.narrow_exp_avx512 if variant.target.is_avx512 else elementary.narrow_exp
-        self.exp = elementary.precise_exp if self.is_precise else narrow_exp
-        self.exact_fma = fma if variant.target.has_fma else split_fma
+        self.is_precise = is_precise
+        """False for 16-bit results, which allow a shorter exponential and fewer compensated additions."""
+        self.exact_fma = fma if lanes.target.has_fma else split_fma
         self.exp2_coefficients = coefficients.EXP2_SINGLE if compute is FLOAT32 else coefficients.EXP2_DOUBLE
         self.expm1_coefficients = self.exp2_coefficients[1:]
         self.log_coefficients = coefficients.LOG_SINGLE if compute is FLOAT32 else coefficients.LOG_DOUBLE
 
 
-def build(variant: Variant, target: Target) -> tuple[list[Kernel], Spec]:
-    return [schedules.work], Spec(variant)
+class Config(MathConfig):
+    """`op` is a `RowKernel` class. `tiling` is the class that sums a tile, and `finisher` the one that writes it."""
+
+    def __init__(self, variant: Variant, op: Any, tiling: Any, finisher: Any) -> None:
+        inputs = [each for each in variant.storages[:MASK] if each]
+        self.first, self.second, self.third, self.mask, self.out = variant.storages[:PER_ROW]
+        is_precise = variant.itemsize == 8 or (op.is_precise and variant.result_itemsize > 2)
+        super().__init__(Lanes(variant.target, 8 * variant.itemsize), is_precise)
+        self.op, self.tiling, self.finisher = op, tiling, finisher
+        self.flag_storage = Storage("bool", 1)
+        self.operands = Operands(variant.names, variant.storages)
+        self.itemsizes = tuple(each.itemsize if each else 0 for each in variant.storages[:PER_ROW])
+        self.gathered, self.gathers = variant.gathered, any(variant.gathered)
+        self.is_long, self.is_folded, self.is_split = variant.is_long, variant.is_folded, variant.is_split
+        self.has_sums, self.keeps_terms, self.has_out = variant.has_sums, variant.keeps_terms, self.out is not None
+        self.has_alpha, self.has_beta, self.has_softcap = variant.has_alpha, variant.has_beta, variant.has_softcap
+        self.overlaps = op.overlaps and variant.tiling != "transposed" and not self.gathers
+        self.may_overflow = any(each.name != "float16" for each in inputs)
+        """Whether a sum of the inputs, or of their products, can overflow the compute format."""
+        is_16_bit = self.first is not None and self.first.name in MINUS_INFINITY and not self.first.swapped
+        self.compares_codes = is_16_bit and op.key_is_input and not (self.mask or variant.has_softcap)
+        """Whether a row's maximum can be found by comparing the first input's bits as integers."""
+        self.plain_terms = 3 if is_precise else 16
+        """How many terms a lane may add up plainly, before their total joins the compensated sum."""
+
+        # The shapes of the records that the loops keep in scratch, for `load_record`.
+        self.terms, self.sums = Several(Vec, op.sum_count), Several(Compensated, op.sum_count)
+        self.max_terms = Several(Vec, op.omitted_terms)
+        self.summary = Summary(Vec, Vec, self.max_terms, self.sums)

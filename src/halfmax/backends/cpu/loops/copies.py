@@ -1,4 +1,4 @@
-"""Copying between a packed buffer and items that lie a fixed distance apart."""
+"""Strided copies between memory and a contiguous buffer."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from halfmax.backends.cpu.simd.quads import QUAD
 from halfmax.backends.cpu.simd.system import copy_bytes
 
 FEW = 64
+"""Up to this many items, the special cases do not pay."""
 WIDEST_MOVE = 32
 
 
@@ -18,11 +19,11 @@ class Spaced(NamedTuple):
 
 @subroutine
 def copy_spaced(buffer: Spaced, memory: Spaced, count: int, size: int, inwards: bool) -> None:
-    """`count` items of `size` bytes, from `memory` to `buffer` or back."""
+    """Copy `count` items of `size` bytes from `memory` to `buffer` if `inwards`, or else the other way."""
     destination, source = (buffer, memory) if inwards else (memory, buffer)
     if buffer.step == size and memory.step == size:
         copy_bytes(destination.address, source.address, count * size)
-    elif buffer.step == size and memory.step == 0 and count > FEW:  # A broadcast input: each copy doubles it.
+    elif buffer.step == size and memory.step == 0 and count > FEW:  # Broadcast: double what is filled.
         copy_bytes(buffer.address, memory.address, size)
         filled = size
         while filled < count * size:
@@ -46,7 +47,7 @@ def copy_spaced(buffer: Spaced, memory: Spaced, count: int, size: int, inwards: 
 
 @kernel
 def copy_transposed(buffer: Spaced, memory: Spaced, lines: int, items: int, size: int) -> None:
-    """Fill the buffer's lines from memory's, of which there is one for each item. Last squares may overlap."""
+    """Transpose `items` lines of memory into `lines` lines of the buffer, in 4 x 4 squares. The last ones overlap."""
     for next_item in range(0, items, QUAD):
         item = min(next_item, items - QUAD)
         for next_line in range(0, lines, QUAD):
@@ -57,7 +58,7 @@ def copy_transposed(buffer: Spaced, memory: Spaced, lines: int, items: int, size
 
 @kernel
 def _every_other(destination: int, source: int, total: int, size: int) -> None:
-    """The commonest step gets whole vectors. They read the gap after each item, so never the last item's."""
+    """A stride of two items, in whole vectors. The last item is copied apart, as the gap after it may be unmapped."""
     whole = (total - 1) & -ALTERNATE_BYTES
     for done in range(0, whole, ALTERNATE_BYTES):
         copy_alternate_items(destination + done, source + 2 * done, size)
@@ -67,7 +68,7 @@ def _every_other(destination: int, source: int, total: int, size: int) -> None:
 
 @kernel
 def _in_moves(destination: Spaced, source: Spaced, count: int, size: int, move: int) -> None:
-    """With a constant size, each copy is one instruction. An item's last move may overlap the one before."""
+    """Copy each item in pieces of `move` bytes, a constant, so that each is one instruction. Pieces may overlap."""
     done = 0
     while done < size:
         to, at = destination.address + min(done, size - move), source.address + min(done, size - move)

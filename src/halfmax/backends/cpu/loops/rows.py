@@ -1,33 +1,35 @@
-"""The tiling for contiguous rows: vectors lie along a row, and its lanes are then folded into one.
+"""The tiling for contiguous rows: vectors lie along a row, and their lanes are reduced at the end.
 
-Each pass goes over all the tile's rows before the next begins, so that they are folded together, and their
-logarithms and reciprocals are taken in one vector.
+Each pass goes over all the tile's rows before the next begins. Their lanes can then be reduced together, and their
+logarithms and reciprocals taken in one vector.
 """
 
 from typing import Any, NamedTuple
 
-from halfmax.backends.cpu.jit.functions import kernel
-from halfmax.backends.cpu.job import FIRST, KEPT_AT, OUT, SECOND, STAGE_AT
-from halfmax.backends.cpu.kernels.exact import add_to_wide
+from halfmax.backends.cpu.args import Args
+from halfmax.backends.cpu.jit.functions import kernel, method
+from halfmax.backends.cpu.loops.config import Config
 from halfmax.backends.cpu.loops.gathering import close_line, fetch_prior, gather_inputs, open_line
-from halfmax.backends.cpu.loops.lines import Upcoming, ask_for, finish_at, level_at, sweep, term_at
-from halfmax.backends.cpu.loops.operands import Line, Tile, address_of, earlier_of
-from halfmax.backends.cpu.loops.tables import CONCLUSION, HIGH, LEVEL, LOW, SCALE, TOP, Scale, note, recall_for_row
+from halfmax.backends.cpu.loops.lines import LOWEST, Span, finish_at, key_at, prefetch_bundle, sweep, terms_at
+from halfmax.backends.cpu.loops.operands import Line, Tile, Upcoming, earlier_of, upcoming_at
+from halfmax.backends.cpu.loops.row_scratch import BASIS, CONCLUSION, MAX_TERMS, load_one_row, store_columns
+from halfmax.backends.cpu.scratch import KEPT_AT, STAGE_AT
 from halfmax.backends.cpu.simd.arithmetic import maximum, splat
 from halfmax.backends.cpu.simd.codes import extremes_of_codes
-from halfmax.backends.cpu.simd.jobs import Job
-from halfmax.backends.cpu.simd.lanes import demoted, max_of_vectors, sum_of_vectors, vectors_of
-from halfmax.backends.cpu.simd.memory import crossed, load, store, stream
+from halfmax.backends.cpu.simd.compensated import Compensated, plain_sum, plus
+from halfmax.backends.cpu.simd.lanes import max_of_vectors, sum_of_vectors, vectors_of
+from halfmax.backends.cpu.simd.memory import crossed, load, store_record, stream
 from halfmax.backends.cpu.simd.quads import QUAD
+from halfmax.backends.cpu.simd.tuples import each, load_record, without_largest, zeros
 from halfmax.backends.cpu.simd.types import Lanes, Stream, Vec
 
 
 class _Row(NamedTuple):
-    """What the sum of a row needs, and the finishing of the same row of the earlier tile."""
+    """What it takes to sum a row, and at the same time to write the results of the earlier tile's same row."""
 
     line: Line
-    scale: Scale
-    is_far: bool
+    basis: Any
+    is_extreme: bool
     kept: Stream
     earlier: Line
     conclusion: Any
@@ -38,175 +40,173 @@ class Rows:
     is_packed_along = True
     fetch = gather_inputs
 
-    @kernel
-    def peaks(job: Job, tile: Tile) -> None:
+    @method
+    def maxima(config: Config, args: Args, tile: Tile, key: Any, column: int) -> None:
+        """Store each row's largest `key` in a column of the row scratch. NaN may be skipped: the sum carries it."""
         for row in range(tile.rows):
-            _note_partial(job, LEVEL, row, _peak_by_lane(job, open_line(job, tile, row), tile.length))
-        for row in range(0, tile.rows, job.width):
-            peaks = _partials(job, LEVEL, row, 0)
-            for lane in range(QUAD, job.width, QUAD):
-                peaks = maximum(peaks, _partials(job, LEVEL, row, lane))
-            note(job, job.summary_column + LEVEL, row, max_of_vectors(peaks))
+            _store_partials(config, args, row, _max_by_lane(config, args, tile, row, key))
+        for row in range(0, tile.rows, config.width):
+            largest = load(config.bundle, _partials(config, args, row), 0, config.bundle.width)
+            for lane in range(QUAD, config.width, QUAD):
+                largest = maximum(largest, load(config.bundle, _partials(config, args, row), lane, config.bundle.width))
+            store_columns(config, args, column, row, max_of_vectors(largest))
 
-    @kernel
-    def sums(job: Job, tile: Tile, is_far: bool) -> None:
+    @method
+    def sums(config: Config, args: Args, tile: Tile, is_extreme: bool) -> None:
+        """Store each row's `max_terms` and `sums` in the row scratch."""
         for row in range(tile.rows):
-            _sum_by_lane(job, tile, row, is_far)
-        for row in range(0, tile.rows, job.width):
-            _fold_sums(job, row)
+            _sum_by_lane(config, args, tile, row, is_extreme)
+        for row in range(0, tile.rows, config.width):
+            _reduce_lanes(config, args, row)
 
-    @kernel
-    def finish(job: Job, tile: Tile) -> None:
+    @method
+    def finish(config: Config, args: Args, tile: Tile) -> None:
         for row in range(tile.rows):
-            given = recall_for_row(job, job.op.conclusion, CONCLUSION, row), _kept(job, tile, row)
-            line = open_line(job, tile, row)
-            fetch_prior(job, tile, row)
-            upcoming = _next_tile(job, tile, row) if job.is_long else Upcoming(None, None, None)
-            sweep(job, _finish_step, line, tile.length, upcoming, given)
-            close_line(job, tile, row)
+            given = load_one_row(config, args, config.op.conclusion, CONCLUSION, row), _kept(config, args, tile, row)
+            line = open_line(config, args, tile, row)
+            fetch_prior(config, args, tile, row)
+            ahead = (
+                upcoming_at(config, args, tile, row + tile.rows, 0) if config.is_long else Upcoming(None, None, None)
+            )
+            sweep(config, args, _finish_step, line, tile.length, ahead, given)
+            close_line(config, args, tile, row)
 
 
 @kernel
-def _peak_by_lane(job: Job, line: Line, length: int) -> Vec:
-    """NaN is skipped here, and reaches the result through the sum."""
-    index = length & -job.bundle.width
-    peak = max_of_vectors(_peaks_of_bundles(job, line, index))
-    while index + job.width <= length:
-        peak = maximum(level_at(job, job.lanes, line, index, job.width), peak)
-        index += job.width
+def _max_by_lane(config: Config, args: Args, tile: Tile, row: int, key: Any) -> Vec:
+    line, basis = open_line(config, args, tile, row), load_one_row(config, args, config.op.basis, BASIS, row)
+    length, step = tile.length, config.bundle.width
+    if config.compares_codes:
+        bundle = extremes_of_codes(config.bundle, line.first, length // step)
+    else:
+        bundle = splat(config.bundle, LOWEST)
+        for index in range(0, length & -step, step):
+            bundle = maximum(key_at(config, args, config.bundle, Span(line, index, step), key, basis), bundle)
+    index, largest = length & -step, max_of_vectors(bundle)
+    while index + config.width <= length:
+        largest = maximum(key_at(config, args, config.lanes, Span(line, index, config.width), key, basis), largest)
+        index += config.width
     if index < length:
-        peak = maximum(level_at(job, job.lanes, line, index, length - index), peak)
-    return peak
+        largest = maximum(key_at(config, args, config.lanes, Span(line, index, length - index), key, basis), largest)
+    return largest
 
 
 @kernel
-def _peaks_of_bundles(job: Job, line: Line, length: int) -> Vec:
-    if job.compares_codes:
-        return extremes_of_codes(job.bundle, line.first, length // job.bundle.width)
-    peaks = splat(job.bundle, job.op.padding)
-    for index in range(0, length, job.bundle.width):
-        peaks = maximum(level_at(job, job.bundle, line, index, job.bundle.width), peaks)
-    return peaks
-
-
-@kernel
-def _sum_by_lane(job: Job, tile: Tile, row: int, is_far: bool) -> None:
-    length, given = tile.length, _row_at(job, tile, row, is_far)
-    high = low = pending = top = splat(job.lanes, 0.0)
-    index = 0
-    while index + job.bundle.width <= length:
-        _ask_ahead(job, tile, row, index)
-        terms, top = _terms(job, job.bundle, given, index, job.bundle.width, top)
-        # One bundle late, so that the additions need not wait at the end of the exponential's long chain.
-        high, low = _accumulate(job, high, low, pending)
-        pending = sum_of_vectors(terms)
-        index += job.bundle.width
+def _sum_by_lane(config: Config, args: Args, tile: Tile, row: int, is_extreme: bool) -> None:
+    length, given = tile.length, _row_at(config, args, tile, row, is_extreme)
+    sums, max_terms = zeros(config.lanes, config.sums), zeros(config.lanes, config.max_terms)
+    index, pending = 0, zeros(config.lanes, config.terms)
+    while index + config.bundle.width <= length:
+        _prefetch(config, args, tile, row, index)
+        terms, max_terms = _terms(config, args, config.bundle, given, index, config.bundle.width, max_terms)
+        # Add the previous bundle's terms, so that the additions need not wait for this bundle's exponentials.
+        sums, pending = _accumulate(config, sums, pending), each(sum_of_vectors, terms)
+        index += config.bundle.width
     if index:
-        high, low = _accumulate(job, high, low, pending)
+        sums = _accumulate(config, sums, pending)
     if index < length:
-        tail = splat(job.lanes, 0.0)  # At most four terms, as in a bundle.
-        _ask_ahead(job, tile, row, index)
-        while index + job.width <= length:
-            term, top = _terms(job, job.lanes, given, index, job.width, top)
-            tail, index = tail + term, index + job.width
+        tail = zeros(config.lanes, config.terms)  # At most four terms are added plainly, as in a bundle.
+        _prefetch(config, args, tile, row, index)
+        while index + config.width <= length:
+            last, max_terms = _terms(config, args, config.lanes, given, index, config.width, max_terms)
+            tail, index = each(plain_sum, tail, last), index + config.width
         if index < length:
-            term, top = _terms(job, job.lanes, given, index, length - index, top)
-            tail += term
-        high, low = _accumulate(job, high, low, tail) if length >= job.bundle.width else (tail, low)
-    _note_partial(job, HIGH, row, high)
-    if job.is_precise:
-        _note_partial(job, LOW, row, low)
-    if job.op.omits_top:
-        _note_partial(job, TOP, row, top)
+            last, max_terms = _terms(config, args, config.lanes, given, index, length - index, max_terms)
+            tail = each(plain_sum, tail, last)
+        sums = _accumulate(config, sums, tail) if length >= config.bundle.width else each(_plainly_plus, sums, tail)
+    _store_partials(config, args, row, (max_terms, sums))
 
 
 @kernel
-def _fold_sums(job: Job, row: int) -> None:
-    """From a vector of partial sums for each row, to one vector with a lane for each row."""
-    high = low = top = splat(job.lanes, 0.0)
-    for lane in range(0, job.width, QUAD):
-        highs = _partials(job, HIGH, row, lane)
-        if job.is_precise:
-            low += sum_of_vectors(_partials(job, LOW, row, lane))
-            a, b, c, d = vectors_of(highs)
-            high, low = add_to_wide(high, low, a)
-            high, low = add_to_wide(high, low, b)
-            high, low = add_to_wide(high, low, c)
-            high, low = add_to_wide(high, low, d)
-        else:
-            high += sum_of_vectors(highs)
-        if job.op.omits_top:
-            others, top = demoted(_partials(job, TOP, row, lane), top)
-            high, low = _accumulate(job, high, low, sum_of_vectors(others))
-    note(job, job.summary_column + HIGH, row, (high, low, top))
+def _reduce_lanes(config: Config, args: Args, row: int) -> None:
+    """Turn a vector of partial sums for each row into one vector of sums, with a lane for each row."""
+    sums, max_terms = zeros(config.lanes, config.sums), zeros(config.lanes, config.max_terms)
+    partials, sums_at = _partials(config, args, row), config.op.omitted_terms * config.width
+    for lane in range(0, config.width, QUAD):
+        quads = load_record(config.bundle, config.sums, partials, sums_at + lane, config.width)
+        sums = each(_plus_quad, sums, quads) if config.is_precise else each(_plainly_plus_quad, sums, quads)
+        candidates = load_record(config.bundle, config.max_terms, partials, lane, config.width)
+        others, max_terms = without_largest(candidates, max_terms)
+        sums = _accumulate(config, sums, each(sum_of_vectors, others))
+    store_columns(config, args, MAX_TERMS, row, (max_terms, sums))
 
 
 @kernel
-def _finish_step(job: Job, lanes: Lanes, line: Line, index: int, count: int, given: tuple[Any, Stream]) -> None:
-    finish_at(job, lanes, line, index, count, given[0], given[1])
+def _accumulate(config: Config, sums: Any, terms: Any) -> Any:
+    return each(plus, sums, terms) if config.is_precise else each(_plainly_plus, sums, terms)
 
 
 @kernel
-def _row_at(job: Job, tile: Tile, row: int, is_far: bool) -> _Row:
-    line, scale = open_line(job, tile, row), recall_for_row(job, Scale, SCALE, row)
-    earlier = open_line(job, earlier_of(tile), row) if job.overlaps else line
-    conclusion = recall_for_row(job, job.op.conclusion, CONCLUSION, row)
-    return _Row(line, scale, is_far, _kept(job, tile, row), earlier, conclusion, tile.is_earlier_due)
+def _plainly_plus(total: Compensated, term: Vec) -> Compensated:
+    return Compensated(total.high + term, total.low)
 
 
 @kernel
-def _terms(job: Job, lanes: Lanes, row: _Row, index: int, count: int, top: Vec) -> tuple[Vec, Vec]:
-    if job.overlaps and row.is_earlier_due:
-        finish_at(job, lanes, row.earlier, index, count, row.conclusion, row.kept)
-    terms = term_at(job, lanes, row.line, index, count, row.scale, row.is_far, row.kept)
-    return demoted(terms, top) if job.op.omits_top else (terms, top)
+def _plus_quad(total: Compensated, quad: Compensated) -> Compensated:
+    a, b, c, d = vectors_of(quad.high)
+    return plus(plus(plus(plus(Compensated(total.high, total.low + sum_of_vectors(quad.low)), a), b), c), d)
 
 
 @kernel
-def _ask_ahead(job: Job, tile: Tile, row: int, index: int) -> None:
-    upcoming = _next_tile(job, tile, row)
-    ask_for(job, job.bundle, Upcoming(upcoming.first, upcoming.second, None), index)
-    if not job.is_long:
-        ask_for(job, job.bundle, Upcoming(None, None, stream(job.out, address_of(job, tile, OUT, row, 0))), index)
-    elif job.overlaps:
-        earlier = _next_tile(job, earlier_of(tile), row)
-        ask_for(job, job.bundle, Upcoming(None, None, earlier.out), index)
-        if not job.keeps_terms:
-            ask_for(job, job.bundle, Upcoming(earlier.first, earlier.second, None), index)
+def _plainly_plus_quad(total: Compensated, quad: Compensated) -> Compensated:
+    return _plainly_plus(total, sum_of_vectors(quad.high))
 
 
 @kernel
-def _accumulate(job: Job, high: Vec, low: Vec, term: Vec) -> tuple[Vec, Vec]:
-    return add_to_wide(high, low, term) if job.is_precise else (high + term, low)
+def _finish_step(config: Config, args: Args, lanes: Lanes, span: Span, given: tuple[Any, Stream]) -> None:
+    finish_at(config, args, lanes, span, given[0], given[1])
 
 
 @kernel
-def _note_partial(job: Job, column: int, row: int, values: Vec) -> None:
-    store(stream(job.compute, _partial_address(job, column, row)), 0, job.width, values)
+def _row_at(config: Config, args: Args, tile: Tile, row: int, is_extreme: bool) -> _Row:
+    line, basis = open_line(config, args, tile, row), load_one_row(config, args, config.op.basis, BASIS, row)
+    earlier = open_line(config, args, earlier_of(tile), row) if config.overlaps else line
+    conclusion = load_one_row(config, args, config.op.conclusion, CONCLUSION, row) if config.overlaps else None
+    return _Row(line, basis, is_extreme, _kept(config, args, tile, row), earlier, conclusion, tile.is_earlier_due)
 
 
 @kernel
-def _partials(job: Job, column: int, row: int, lane: int) -> Vec:
-    """Four lanes' partial results, each as a vector with a lane for each row from `row` on."""
-    rows = crossed(job.compute, _partial_address(job, column, row), 4 * job.width * job.compute.itemsize)
-    return load(job.bundle, rows, lane, job.bundle.width)
+def _terms(config: Config, args: Args, lanes: Lanes, row: _Row, index: int, count: int, max_terms: Any) -> Any:
+    if config.overlaps and row.is_earlier_due:
+        finish_at(config, args, lanes, Span(row.earlier, index, count), row.conclusion, row.kept)
+    terms = terms_at(config, args, lanes, Span(row.line, index, count), row.basis, row.is_extreme, row.kept)
+    return without_largest(terms, max_terms)
 
 
 @kernel
-def _partial_address(job: Job, column: int, row: int) -> int:
-    return job.scratch + STAGE_AT + (4 * row + column) * job.width * job.compute.itemsize
+def _prefetch(config: Config, args: Args, tile: Tile, row: int, index: int) -> None:
+    """Prefetch the next tile's inputs, and the memory that the next results will go to."""
+    later = upcoming_at(config, args, tile, row + tile.rows, 0)
+    prefetch_bundle(config, args, Upcoming(later.first, later.second, None), index)
+    if not config.is_long:
+        prefetch_bundle(config, args, Upcoming(None, None, upcoming_at(config, args, tile, row, 0).out), index)
+    elif config.overlaps:
+        earlier = upcoming_at(config, args, earlier_of(tile), row + tile.rows, 0)
+        prefetch_bundle(config, args, Upcoming(None, None, earlier.out), index)
+        if not config.keeps_terms:
+            prefetch_bundle(config, args, Upcoming(earlier.first, earlier.second, None), index)
 
 
 @kernel
-def _kept(job: Job, tile: Tile, row: int) -> Stream:
-    index = tile.start + row * (job.block if job.is_split else (job.length + job.width - 1) & -job.width)
-    return stream(job.compute, job.shared + KEPT_AT + index * job.compute.itemsize)
+def _store_partials(config: Config, args: Args, row: int, record: Any) -> None:
+    """Store a row's vectors of per-lane results in the stage."""
+    store_record(
+        stream(config.compute, args.scratch + STAGE_AT + row * _partial_bytes(config)), 0, config.width, record
+    )
 
 
 @kernel
-def _next_tile(job: Job, tile: Tile, row: int) -> Upcoming:
-    """The same row of the next tile."""
-    row += tile.rows
-    first, second = address_of(job, tile, FIRST, row, 0), address_of(job, tile, SECOND, row, 0)
-    out = address_of(job, tile, OUT, row, 0)
-    return Upcoming(stream(job.first, first), stream(job.second, second), stream(job.out, out))
+def _partials(config: Config, args: Args, row: int) -> Stream:
+    """The stored vectors of the rows from `row` on. A load transposes them, so that each lane is a row."""
+    return crossed(config.compute, args.scratch + STAGE_AT + row * _partial_bytes(config), _partial_bytes(config))
+
+
+@kernel
+def _partial_bytes(config: Config) -> int:
+    return (config.op.omitted_terms + 2 * config.op.sum_count) * config.width * config.compute.itemsize
+
+
+@kernel
+def _kept(config: Config, args: Args, tile: Tile, row: int) -> Stream:
+    pitch = args.sizes.block if config.is_split else (args.sizes.length + config.width - 1) & -config.width
+    return stream(config.compute, args.shared + KEPT_AT + (tile.start + row * pitch) * config.compute.itemsize)

@@ -1,135 +1,110 @@
-"""The kernels' entry points: the order in which a unit's tiles are summarised and finished."""
+"""The order in which a unit's tiles are summed, merged and written."""
 
-from typing import Any
-
+from halfmax.backends.cpu.args import Args
 from halfmax.backends.cpu.jit.functions import kernel
-from halfmax.backends.cpu.loops.labels import is_one_ignored_row
-from halfmax.backends.cpu.loops.operands import Tile, following, lane_count, load_per_row, tile_at, unit_tile
-from halfmax.backends.cpu.loops.tables import note_conclusion, note_for_part, recall_for_part, recall_record
-from halfmax.backends.cpu.runtime.interface import CONCLUDE, FINISH, SUMMARIZE, Task
-from halfmax.backends.cpu.simd.jobs import Job, as_job
+from halfmax.backends.cpu.loops.config import Config, Summary
+from halfmax.backends.cpu.loops.operands import Tile, lane_count, stretch, tile_at
+from halfmax.backends.cpu.loops.row_scratch import load_part, load_summary, store_conclusion, store_part
+from halfmax.backends.cpu.runtime.interface import CONCLUDE, FINISH, SUMMARIZE
 from halfmax.backends.cpu.simd.lanes import spread_lane
-from halfmax.backends.cpu.simd.records import record_reader
-
-task_at = record_reader(Task)
 
 
 @kernel
-def work(spec: Any, task_address: int) -> None:
-    task = task_at(task_address, 0)
-    first_unit, end_unit, stages = task.first_unit, task.end_unit, task.stages
-    first_part, end_part = task.first_part, task.end_part
-    job = as_job(spec, task.args, task.operands, task.scratch, task.shared)
-    earlier = unit_tile(job, first_unit)
-    unit, is_due = earlier, False
-    for number in range(first_unit + 1, end_unit + 1):
-        later = unit_tile(job, number)
-        waits = job.overlaps & (number < end_unit) & (later.rows == unit.rows)
-        job.schedule(job, following(unit, earlier, is_due), stages & ~FINISH if waits else stages, first_part, end_part)
-        earlier, unit, is_due = unit, later, waits
+def run_unit(config: Config, args: Args, unit: Tile, stages: int, first_part: int, end_part: int) -> None:
+    start, end = first_part * args.sizes.part_length, min(end_part * args.sizes.part_length, args.sizes.length)
+    if not config.has_sums:
+        if stages & FINISH:
+            _conclude_tile(config, args, unit)
+            _finish_blocks(config, args, unit, start, end)
+            config.op.amend(config, args, stretch(unit, unit.rows, start, end - start))
+    elif not config.is_long:  # One block a row, so every pass finds the tile still in the cache.
+        config.tiling.fetch(config, args, unit)
+        config.op.summarize(config, args, unit)
+        _conclude_tile(config, args, unit)
+        if config.has_out and stages & FINISH:
+            config.finisher.finish(config, args, unit)
+    else:
+        if stages & SUMMARIZE and not config.op.skips(config, args, unit):
+            _summarize_parts(config, args, unit, start, end)
+        if stages & CONCLUDE:
+            _conclude_parts(config, args, unit)
+        if config.has_out and stages & FINISH:
+            _finish_parts(config, args, unit, start, end)
 
 
 @kernel
-def short_rows(job: Job, tile: Tile, stages: int, first_part: int, end_part: int) -> None:
-    """Rows of one block: every pass finds the tile still in the cache."""
-    job.tiling.fetch(job, tile)
-    job.op.summarize(job, tile)
-    for lane in range(0, lane_count(job, tile), job.width):
-        job.op.deliver(job, tile, lane, _conclusion(job, tile, lane, _summary(job, lane)))
-    if job.has_full_result and stages & FINISH:
-        job.finisher.finish(job, tile)
+def _conclude_tile(config: Config, args: Args, tile: Tile) -> None:
+    for lane in range(0, lane_count(config, args, tile), config.width):
+        conclusion = config.op.conclude(config, args, tile, lane, load_summary(config, args, lane))
+        if config.has_out:
+            store_conclusion(config, args, lane, conclusion)
 
 
 @kernel
-def long_rows(job: Job, unit: Tile, stages: int, first_part: int, end_part: int) -> None:
-    """Rows of many blocks. Where parts begin depends only on the length, so threads cannot change a bit."""
-    start, end = span_of(job, first_part, end_part)
-    if stages & SUMMARIZE and not is_one_ignored_row(job, unit):
-        _summarize(job, unit, start, end)
-    if stages & CONCLUDE:
-        _conclude(job, unit)
-    if job.has_full_result and stages & FINISH:
-        if job.keeps_terms:  # They are in the frame of their own part, which is then one block.
-            for part in range(first_part, end_part):
-                _fetch_conclusions(job, unit, part, 0)
-                _finish_afresh(job, tile_at(job, unit, part * job.block, end, 1))
-        else:
-            _fetch_conclusions(job, unit, 0, 0)
-            finish_blocks(job, unit, start, end)
-
-
-@kernel
-def span_of(job: Job, first_part: int, end_part: int) -> tuple[int, int]:
-    return first_part * job.part_length, min(end_part * job.part_length, job.length)
-
-
-@kernel
-def finish_blocks(job: Job, unit: Tile, start: int, end: int) -> None:
+def _summarize_parts(config: Config, args: Args, unit: Tile, start: int, end: int) -> None:
+    """Merge the blocks' summaries into their parts' in order, so that tile size and thread count change no bit."""
     while start < end:
-        tile = tile_at(job, unit, start, end, job.blocks_at_once if job.is_folded else 1)
-        _finish_afresh(job, tile)
-        start += job.block * _blocks_in(job, tile)
-
-
-@kernel
-def _finish_afresh(job: Job, tile: Tile) -> None:
-    job.finisher.fetch(job, tile)
-    job.finisher.finish(job, tile)
-
-
-@kernel
-def _summarize(job: Job, unit: Tile, start: int, end: int) -> None:
-    """Merge each block's summary into that of its part, one by one however many blocks make a tile."""
-    while start < end:
-        tile = tile_at(job, unit, start, end, job.blocks_at_once)
-        if job.overlaps and unit.is_earlier_due:
-            for block in range(_blocks_in(job, tile)):
-                _fetch_conclusions(job, unit, start // job.block + block, block)
-        job.tiling.fetch(job, tile)
-        job.op.summarize(job, tile)
-        for block in range(_blocks_in(job, tile)):
-            part, within = divmod(start, job.part_length)
-            for lane in range(0, lane_count(job, unit), job.width):
-                summary = _summary(job, lane + block)
-                summary = spread_lane(summary, 0) if job.is_split else summary
+        tile = tile_at(config, args, unit, start, end, args.sizes.blocks_at_once)
+        if config.overlaps and unit.is_earlier_due:
+            for block in range(_blocks_in(config, tile)):
+                _fetch_conclusions(config, args, unit, start // args.sizes.block + block, block)
+        config.tiling.fetch(config, args, tile)
+        config.op.summarize(config, args, tile)
+        for block in range(_blocks_in(config, tile)):
+            part, within = divmod(start, args.sizes.part_length)
+            for lane in range(0, lane_count(config, args, unit), config.width):
+                summary = load_summary(config, args, lane + block)
+                summary = spread_lane(summary, 0) if config.is_split else summary
                 if within:
-                    summary = job.op.merge(job, recall_for_part(job, job.op.summary, unit, part, lane), summary)
-                note_for_part(job, unit, part, lane, summary)
-            start += job.block
+                    summary = config.op.merge(config, args, _summary_of_part(config, args, unit, part, lane), summary)
+                store_part(config, args, unit, part, lane, summary)
+            start += args.sizes.block
 
 
 @kernel
-def _conclude(job: Job, unit: Tile) -> None:
-    for lane in range(0, lane_count(job, unit), job.width):
-        summary = recall_for_part(job, job.op.summary, unit, 0, lane)
-        for part in range(1, job.parts):
-            summary = job.op.merge(job, summary, recall_for_part(job, job.op.summary, unit, part, lane))
-        conclusion = _conclusion(job, unit, lane, summary)
-        if job.op.reduces:
-            job.op.deliver(job, unit, lane, conclusion)
-        else:  # After the last part's summary, where every thread can find it.
-            note_for_part(job, unit, job.parts, lane, conclusion)
+def _conclude_parts(config: Config, args: Args, unit: Tile) -> None:
+    for lane in range(0, lane_count(config, args, unit), config.width):
+        summary = _summary_of_part(config, args, unit, 0, lane)
+        for part in range(1, args.sizes.parts):
+            summary = config.op.merge(config, args, summary, _summary_of_part(config, args, unit, part, lane))
+        conclusion = config.op.conclude(config, args, unit, lane, summary)
+        if config.has_out:  # It goes after the last part's summary, where every thread can read it.
+            store_part(config, args, unit, args.sizes.parts, lane, conclusion)
 
 
 @kernel
-def _fetch_conclusions(job: Job, unit: Tile, part: int, block: int) -> None:
-    for lane in range(0, lane_count(job, unit), job.width):
-        conclusion = recall_for_part(job, job.op.conclusion, unit, job.parts, lane)
-        if job.keeps_terms:
-            conclusion = job.op.for_part(job, conclusion, recall_for_part(job, job.op.summary, unit, part, lane))
-        note_conclusion(job, lane + block, conclusion)
+def _finish_parts(config: Config, args: Args, unit: Tile, start: int, end: int) -> None:
+    """Kept terms are relative to their own part's maximum, so each part (then one block) has its own conclusion."""
+    while start < end:
+        stop = min(start + args.sizes.block, end) if config.keeps_terms else end
+        _fetch_conclusions(config, args, unit, start // args.sizes.block, 0)
+        _finish_blocks(config, args, unit, start, stop)
+        start = stop
 
 
 @kernel
-def _blocks_in(job: Job, tile: Tile) -> int:
-    return tile.rows if job.is_split else 1
+def _finish_blocks(config: Config, args: Args, unit: Tile, start: int, end: int) -> None:
+    while start < end:
+        tile = tile_at(config, args, unit, start, end, args.sizes.blocks_at_once if config.is_folded else 1)
+        config.finisher.fetch(config, args, tile)
+        config.finisher.finish(config, args, tile)
+        start += args.sizes.block * _blocks_in(config, tile)
 
 
 @kernel
-def _summary(job: Job, lane: int) -> Any:
-    return recall_record(job, job.lanes, job.op.summary, 0, lane)
+def _fetch_conclusions(config: Config, args: Args, unit: Tile, part: int, block: int) -> None:
+    for lane in range(0, lane_count(config, args, unit), config.width):
+        conclusion = load_part(config, args, config.op.conclusion, unit, args.sizes.parts, lane)
+        if config.keeps_terms:
+            conclusion = config.op.for_part(config, args, conclusion, _summary_of_part(config, args, unit, part, lane))
+        store_conclusion(config, args, lane + block, conclusion)
 
 
 @kernel
-def _conclusion(job: Job, tile: Tile, lane: int, summary: Any) -> Any:
-    return job.op.conclude(job, summary, load_per_row(job, tile, lane, job.upstream))
+def _blocks_in(config: Config, tile: Tile) -> int:
+    return tile.rows if config.is_split else 1
+
+
+@kernel
+def _summary_of_part(config: Config, args: Args, unit: Tile, part: int, lane: int) -> Summary:
+    return load_part(config, args, config.summary, unit, part, lane)

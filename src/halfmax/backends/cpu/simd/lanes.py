@@ -6,8 +6,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from halfmax.backends.cpu.jit.functions import CONTEXT, Value, intrinsic
-from halfmax.backends.cpu.simd.arithmetic import maximum, minimum
+from halfmax.backends.cpu.jit.functions import Value, intrinsic
+from halfmax.backends.cpu.simd.arithmetic import maximum
 from halfmax.backends.cpu.simd.types import I32, Builder, FlagsType, Lanes, VecType, bundled, repeated, unbundled
 
 
@@ -48,20 +48,6 @@ def vectors_of(builder: Builder, bundle: Value) -> Value:
 def bundle_of(builder: Builder, *vectors: Value) -> Value:
     lanes = vectors[0].type.lanes._replace(vectors=len(vectors))
     return Value(VecType(lanes), bundled(builder, [each.ir for each in vectors]))
-
-
-@intrinsic
-def demoted(builder: Builder, terms: Value, top: Value) -> Value:
-    """Lane by lane, the terms with the largest of them exchanged for `top` if that is smaller; and the new top.
-
-    A NaN stays among the terms.
-    """
-    others = []
-    for each in unbundled(builder, terms.ir, terms.type.lanes.vectors // top.type.lanes.vectors):
-        others.append(minimum.definition(builder, top, Value(top.type, each)).ir)
-        top = maximum.definition(builder, Value(top.type, each), top)
-    pair = types.Tuple((terms.type, top.type))
-    return Value(pair, CONTEXT.make_tuple(builder, pair, (bundled(builder, others), top.ir)))
 
 
 @intrinsic

@@ -6,13 +6,12 @@ Only single vectors can be partial; a bundle is always whole.
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, get_type_hints
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
 from halfmax.backends.cpu.jit.functions import CONTEXT, Value, intrinsic
-from halfmax.backends.cpu.jit.statics import Static
 from halfmax.backends.cpu.simd import quads
 from halfmax.backends.cpu.simd.conversions import decode, encode, in_lane_order
 from halfmax.backends.cpu.simd.lanes import halvings, lanes_below
@@ -103,21 +102,6 @@ def store(builder: Builder, destination: Value, index: Value, count: Value, valu
                 call(builder, name, ir.VoidType(), bits, _as_bytes(builder, pointer), I32(1), active)
             else:
                 _store_in_pieces(builder, bits, pointer, count.ir)
-
-
-@intrinsic
-def load_record(builder: Builder, lanes: Value, kind: Value, source: Value, index: Value, pitch: Value) -> Value:
-    """A named tuple of whole vectors, or of further such tuples. The vectors lie `pitch` elements apart."""
-    places, width = _places(builder, index, pitch), Value(types.int64, WORD(lanes.type.held.width))
-
-    def loaded(record: Any) -> Value:
-        if not hasattr(record, "_fields"):
-            return load.definition(builder, lanes, source, next(places), width)
-        members = [loaded(each) for each in get_type_hints(record).values()]
-        record_type = types.BaseTuple.from_types([each.type for each in members], record)
-        return Value(record_type, CONTEXT.make_tuple(builder, record_type, [each.ir for each in members]))
-
-    return loaded(kind.type.held if isinstance(kind.type, Static) else kind.type.instance_class)
 
 
 @intrinsic

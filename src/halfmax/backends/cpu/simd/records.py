@@ -8,6 +8,7 @@ from numba.extending import models, register_model
 
 from halfmax.backends.cpu.jit.functions import CONTEXT, Intrinsic, Value, intrinsic
 from halfmax.backends.cpu.jit.statics import Static
+from halfmax.backends.cpu.simd.system import load_invariant
 from halfmax.backends.cpu.simd.types import WORD, Builder
 
 
@@ -22,14 +23,24 @@ class RecordType(Static):
         return builder.load(_field(builder, value, self.held._fields.index(name), field_type))
 
 
-register_model(RecordType)(lambda manager, record: models.PrimitiveModel(manager, record, WORD))
+class ConstantRecordType(RecordType):
+    """A record that does not change during the call, so that reads of it can be hoisted out of loops."""
+
+    def attribute(self, builder: Builder, value: Any, name: str) -> Any:
+        address = builder.add(value, WORD(8 * self.held._fields.index(name)))
+        return load_invariant(builder, address, CONTEXT.get_value_type(self.attribute_type(name)))
 
 
-def record_reader(kind: Any) -> Intrinsic:
+for _kind in (RecordType, ConstantRecordType):
+    register_model(_kind)(lambda manager, record: models.PrimitiveModel(manager, record, WORD))
+
+
+def record_reader(kind: Any, is_constant: bool = False) -> Intrinsic:
     """An intrinsic of an address and an index, which gives one of the records that lie there."""
 
     def record_at(builder: Builder, address: Value, index: Value) -> Value:
-        return Value(RecordType(kind), _element(builder, address, index, len(kind._fields)))
+        record_type = ConstantRecordType(kind) if is_constant else RecordType(kind)
+        return Value(record_type, _element(builder, address, index, len(kind._fields)))
 
     return intrinsic(record_at)
 

@@ -1,0 +1,119 @@
+"""Class indices: which rows are ignored, and reading or writing the one element that each row's index names.
+
+All of a unit's rows are done in one tight loop, so that their cache misses overlap.
+"""
+
+from typing import NamedTuple
+
+from halfmax.backends.cpu.args import Args
+from halfmax.backends.cpu.jit.functions import kernel
+from halfmax.backends.cpu.loops.config import Config, Operand
+from halfmax.backends.cpu.loops.operands import (
+    ACROSS,
+    ALONG,
+    FOLD,
+    Tile,
+    fold_size,
+    padded_rows,
+    per_row_address,
+    stride,
+)
+from halfmax.backends.cpu.scratch import IGNORED_AT, OUTSIDE_AT, TARGET_LOGITS_AT, TARGET_RESULTS_AT, TARGET_WEIGHTS_AT
+from halfmax.backends.cpu.simd.lanes import first_lanes
+from halfmax.backends.cpu.simd.memory import load, load_flags, store, stream
+from halfmax.backends.cpu.simd.system import copy_bytes, read_integer, write_flag
+from halfmax.backends.cpu.simd.types import Flags, Vec
+
+
+class Targets(NamedTuple):
+    logit: Vec
+    weight: Vec
+    ignored: Flags
+    outside: Flags
+    """Whether the index names no element of the row."""
+
+
+@kernel
+def gather_targets(config: Config, args: Args, unit: Tile) -> None:
+    """Copy each row's target logit, its weight and its flags to scratch, where `targets_of` loads them as vectors."""
+    if not config.operands.index.is_given:
+        return
+    for inner in range(fold_size(config, args)):
+        first_lane = inner * padded_rows(config, unit)
+        indices = per_row_address(config, args, unit, first_lane, config.operands.index.slot)
+        for row in range(unit.rows):
+            lane, index = first_lane + row, _index(config, args, indices, row)
+            is_outside = (index < 0) | (index >= args.sizes.length)
+            write_flag(args.scratch + IGNORED_AT + lane, index == args.scalars.ignore_index)
+            write_flag(args.scratch + OUTSIDE_AT + lane, is_outside)
+            index = 0 if is_outside else index
+            logits, size = args.scratch + TARGET_LOGITS_AT, config.operands.logits.itemsize
+            copy_bytes(
+                logits + lane * size, _element(config, args, unit, config.operands.logits, inner, row, index), size
+            )
+            weights, size = args.scratch + TARGET_WEIGHTS_AT, 0 if config.has_sums else config.operands.weight.itemsize
+            copy_bytes(
+                weights + lane * size, _element(config, args, unit, config.operands.weight, inner, row, index), size
+            )
+
+
+@kernel
+def targets_of(config: Config, args: Args, lane: int) -> Targets:
+    logit = load(
+        config.lanes, stream(config.operands.logits.storage, args.scratch + TARGET_LOGITS_AT), lane, config.width
+    )
+    weight = load(
+        config.lanes, stream(config.operands.weight.storage, args.scratch + TARGET_WEIGHTS_AT), lane, config.width
+    )
+    count = config.width if config.operands.index.is_given else 0
+    return Targets(
+        logit, weight, _flags(config, args, IGNORED_AT + lane, count), _flags(config, args, OUTSIDE_AT + lane, count)
+    )
+
+
+@kernel
+def store_target_results(config: Config, args: Args, lane: int, values: Vec) -> None:
+    store(stream(config.operands.dlogits.storage, args.scratch + TARGET_RESULTS_AT), lane, config.width, values)
+
+
+@kernel
+def scatter_target_results(config: Config, args: Args, tile: Tile) -> None:
+    """Copy each row's result from scratch to its target element, if that lies in the tile."""
+    size = config.operands.dlogits.itemsize
+    for inner in range(fold_size(config, args)):
+        first_lane = inner * padded_rows(config, tile)
+        indices = per_row_address(config, args, tile, first_lane, config.operands.index.slot)
+        results = args.scratch + TARGET_RESULTS_AT + first_lane * size
+        for row in range(tile.rows):
+            index = _index(config, args, indices, row)
+            if tile.start <= index < tile.start + tile.length:
+                copy_bytes(
+                    _element(config, args, tile, config.operands.dlogits, inner, row, index), results + row * size, size
+                )
+
+
+@kernel
+def is_one_ignored_row(config: Config, args: Args, tile: Tile) -> bool:
+    if config.operands.index.is_given and tile.rows == 1 and not config.is_folded:
+        return (
+            _index(config, args, per_row_address(config, args, tile, 0, config.operands.index.slot), 0)
+            == args.scalars.ignore_index
+        )
+    return False
+
+
+@kernel
+def _flags(config: Config, args: Args, at: int, count: int) -> Flags:
+    flags = load_flags(config.lanes, stream(config.flag_storage, args.scratch + at), 0, config.width)
+    return first_lanes(config.lanes, count) & flags
+
+
+@kernel
+def _index(config: Config, args: Args, indices: int, row: int) -> int:
+    return read_integer(config.operands.index, indices + row * stride(args, ACROSS, config.operands.index.slot))
+
+
+@kernel
+def _element(config: Config, args: Args, tile: Tile, operand: Operand, inner: int, row: int, index: int) -> int:
+    start = tile.origins[operand.slot] + inner * stride(args, FOLD, operand.slot)
+    return start + row * stride(args, ACROSS, operand.slot) + index * stride(args, ALONG, operand.slot)
