@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from halfmax import gaussians
 from halfmax.cli import app
 from halfmax.cli.bench import gaussians as bench
+from halfmax.cli.bench import gaussians_command
 
 SMALL = bench.Scene("small", 2, 12, 2, 3, (1, 4))
 
@@ -42,7 +43,7 @@ def test_the_benchmark_races_a_peer_that_computes_the_same_thing(monkeypatch):
 
 def test_the_benchmark_fails_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(bench, "SCENES", [SMALL])
-    monkeypatch.setattr("halfmax.cli.bench.gaussians_command.installed_peers", list)
+    monkeypatch.setattr(gaussians_command, "installed_peers", list)
     monkeypatch.setattr(gaussians, "chi2", lambda *arrays, compute: gaussians.reference.chi2(*arrays, pixel="point"))
     done = CliRunner().invoke(app, ["bench", "--gaussians"])
     assert done.exit_code == 1 and "OUT OF BOUND" in done.stdout and "JAX is not installed" in done.stdout
