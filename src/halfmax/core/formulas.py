@@ -139,8 +139,7 @@ def pullback(formula: Formula, *arguments: str) -> Formula:
 
         values, pull_back = rows.framework.vjp(forward, xp.broadcast_to(cast(inputs[by], rows.dtype), rows.shape))
         upstreams = [
-            xp.broadcast_to(cast(inputs[name], each.dtype), each.shape)
-            for name, each in zip(given, values, strict=True)
+            cast(inputs[name], each.dtype) + xp.zeros_like(each) for name, each in zip(given, values, strict=True)
         ]
         return {result: pull_back(upstreams)[0]}
 

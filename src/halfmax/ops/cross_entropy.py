@@ -194,14 +194,16 @@ class _Factors:
 def _cross_entropy(rows: Rows, logits: Any, soft: Any, weight: Any, index: Any) -> dict[str, Any]:
     xp, scalars, (output, *statistics) = rows.xp, rows.scalars, rows.request.results
     has_cross = soft is not None or rows.uses("smoothing")
-    factors = _Factors(rows, output, weight, index, rows.dtype)
+    # Differentiating the formula has no `gain` to keep its upstream gradients in range, so it needs the wider format.
+    dtype = rows.widest if rows.run is None and (weight is not None or rows.uses("z_loss")) else rows.dtype
+    factors = _Factors(rows, output, weight, index, dtype)
     wanted = (
         ("half_log_prob",) * (index is not None) + ("half_cross",) * has_cross + ("logsumexp",) * rows.uses("z_loss")
     )
     values = rows.call(
         ROW_LOSSES_WITH_CROSS if has_cross else ROW_LOSSES,
         (*wanted, *statistics),
-        format_name(rows.dtype, "dtype"),
+        format_name(dtype, "dtype"),
         logits=logits,
         soft=soft,
         weight=factors.kernel_weight if has_cross else None,
@@ -217,7 +219,7 @@ def _cross_entropy(rows: Rows, logits: Any, soft: Any, weight: Any, index: Any) 
     shrink = 1 / max(factors.row_count, 1) if output == "mean_loss" else 1.0
     halves = halves * (factors.of_weights * shrink)
     if rows.uses("z_loss"):
-        halves = halves - (scalars.z_loss * factors.of_z_loss * shrink / 2 * wide["logsumexp"]) * wide["logsumexp"]
+        halves = halves - ((scalars.z_loss * factors.of_z_loss * shrink / 2) ** 0.5 * wide["logsumexp"]) ** 2
     return {**values, output: 0.0 - rows.framework.sum(halves, factors.summed_axes) / (factors.count * (shrink / 2))}
 
 

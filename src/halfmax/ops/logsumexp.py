@@ -28,6 +28,7 @@ def logsumexp(  # type: ignore[misc]
     axis: Axis = None,
     *,
     where: Any = None,
+    temperature: float = 1.0,
     keepdims: bool = False,
     dtype: Any = None,
     b: Any = None,
@@ -35,7 +36,7 @@ def logsumexp(  # type: ignore[misc]
     dim: Axis | EllipsisType = ...,
     keepdim: bool | EllipsisType = ...,
 ) -> Any:
-    """log(sum(exp(x))) along `axis`, by default over the whole array, with no overflow on the way.
+    """log(sum(exp(x / temperature))) along `axis`, by default over the whole array, with no overflow on the way.
 
     `keepdims` (or `keepdim`) leaves the reduced axes in the result, with length 1. The other arguments are
     those of `softmax`. A row that is empty, wholly left out or all -inf gives -inf, and a zero gradient.
@@ -48,7 +49,7 @@ def logsumexp(  # type: ignore[misc]
     """
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, None)
     keepdims = bool(keepdims if keepdim is ... else alias("keepdim", keepdim, "keepdims", keepdims, False))
-    apply, scalars = frontend_for(x).apply, row_scalars(1.0, 1.0, 0.0)
+    apply, scalars = frontend_for(x).apply, row_scalars(temperature, 1.0, 0.0)
     if b is None and not return_sign:
         return apply(LOGSUMEXP, (x, None, where), axis, scalars, ("y",), dtype, None, keepdims)[0]
     inputs, results = (x, 1.0 if b is None else b, None, where), ("log_magnitude", "sign") if return_sign else ("y",)
@@ -62,7 +63,7 @@ def _logsumexp(rows: Rows, x: Any, bias: Any, where: Any) -> dict[str, Any]:
 
 def _weighted_logsumexp(rows: Rows, x: Any, b: Any, bias: Any, where: Any) -> dict[str, Any]:
     """The sum is of b * exp(x - max) / 2**k, where the whole number k brings its largest term near 1."""
-    xp, x, b = rows.xp, rows.read(x), rows.read(b)
+    xp, x, b = rows.xp, rows.read(x) / rows.temperature(), rows.read(b)
 
     def finite_max(values: Any) -> Any:
         largest = rows.max(xp.where(b == 0, -math.inf, values))

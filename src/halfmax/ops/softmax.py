@@ -144,8 +144,9 @@ def normalised(rows: Rows, x: Any, allow_empty: bool = False) -> Normalised:
     is_allowed = is_empty if allow_empty else rows.sum(xp.ones_like(x)) == 0
     # log1p(exp(inf)) is inf, with the NaN derivative that the kernels give for a row with +inf.
     infinity = xp.log1p(xp.exp(rows.sum(xp.where(x == math.inf, x, 0.0))))
-    # As a factor, NaN reaches every derivative of an invalid row too.
-    x = x * xp.where(xp.isfinite(row_max) | is_allowed, xp.ones_like(row_max), math.nan)
+    # As a factor, NaN reaches every derivative of an invalid row too. It is computed, since XLA's exp miscompiles a
+    # constant NaN.
+    x = x * xp.where(is_allowed, 1.0, 1 + (row_max - row_max))
     shift = xp.where(is_empty, 0.0, row_max)
 
     # A class with over half of the probability is itself the shift, and its own gap the constant 0. Its gradient is
