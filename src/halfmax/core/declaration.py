@@ -65,6 +65,10 @@ class Op:
     result_shapes: "Callable[[Request, dict[str, Shape]], dict[str, Shape]] | None" = None
     """For an op whose operands do not all broadcast to one shape, such as a matrix product. Its public function checks
     them, its results are in C order, and its gradient op gives all gradients in one call. Leading axes broadcast."""
+    has_sums: bool = True
+    """False if it sums nothing, because its inputs already hold each row's statistics."""
+    reuses_terms: bool = False
+    """Whether its result needs the exponentials of its sum again, so that a back end may keep them."""
 
     def __repr__(self) -> str:
         return self.name
