@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-slow lint
+.PHONY: run test test-slow test-arm lint
 
 run: .venv/run-installed
 	$(BIN)/halfmax bench --quick
@@ -12,6 +12,9 @@ test: lint
 
 test-slow: .venv/dev-installed
 	$(BIN)/pytest --quiet -m slow
+
+test-arm: .venv/arm-installed
+	$(BIN)/pytest --quiet -m arm tests/cpu
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -29,4 +32,8 @@ $(BIN)/python:
 
 .venv/dev-installed: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable ".[dev]" torch==2.13.0
+	touch $@
+
+.venv/arm-installed: tools/install_arm.sh .venv/dev-installed
+	sh tools/install_arm.sh .venv/arm $(BIN)/python
 	touch $@

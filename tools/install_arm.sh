@@ -40,7 +40,7 @@ END
 chmod +x "$folder/python"
 
 version=$("$folder/python" -c 'import sysconfig; print(sysconfig.get_python_version())')
-requirements=$("$2" -m pip freeze | grep -iE '^(numpy|ml.dtypes|numba|llvmlite)==')
+requirements=$("$2" -m pip freeze | grep -iE '^(numpy|ml.dtypes|numba|llvmlite|platformdirs|psutil)==')
 "$2" -m pip install --quiet --disable-pip-version-check --upgrade --no-compile --only-binary :all: \
     --target "$folder/site/lib/python$version/site-packages" --python-version "$version" \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 $requirements

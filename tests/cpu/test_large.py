@@ -6,39 +6,60 @@ from support import assert_same_bits, run_python, stored
 
 import halfmax as hm
 
+# Not ru_maxrss, which a child inherits from a larger parent and which cannot be reset.
+PEAK_MEMORY = """
+        def peak_bytes():
+            return 1024 * int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+        def reset_peak():
+            with open("/proc/self/clear_refs", "w") as file:
+                file.write("5")
+            return peak_bytes()
+"""
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads ru_maxrss in Linux's unit")
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_measure_of_memory_sees_a_temporary():
+    source = """
+        b"x" * (64 << 20)
+        before = reset_peak()
+        b"x" * (32 << 20)
+        print((peak_bytes() - before) / 2**20)
+    """
+    assert float(run_python(PEAK_MEMORY + source)) == pytest.approx(32, abs=2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_extra_memory_is_under_a_hundredth_of_a_gibibyte_input():
     source = """
-        import resource, numpy as np, halfmax as hm
+        import numpy as np, halfmax as hm
         hm.set_num_threads(2)
         calls = [((4096, 131072), 1), ((4096, 131072), 0), ((2**29,), 0), ((2**26, 8), 1)]
         for shape, axis in [((2, 131072), 1), ((4096, 64), 0), ((2**20,), 0), ((64, 8), 1)]:
             hm.softmax(np.ones(shape, "float16"), axis)
         x = np.ones(2**29, "float16")
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = reset_peak()
         for shape, axis in calls:
             hm.softmax(x.reshape(shape), axis, out=x.reshape(shape))
-        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / x.nbytes, x[-1])
+        print((peak_bytes() - before) / x.nbytes, x[-1])
     """
-    extra, last = map(float, run_python(source).split())
+    extra, last = map(float, run_python(PEAK_MEMORY + source).split())
     assert extra < 0.01
     assert last == 1 / 8
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads ru_maxrss in Linux's unit")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_loss_needs_under_a_hundredth_of_its_logits_beside_their_gradient():
     source = """
-        import resource, torch, halfmax as hm
+        import torch, halfmax as hm
         def step(x):
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            before = reset_peak()
             hm.cross_entropy(x.requires_grad_(), torch.arange(len(x))).backward()
-            return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / x.nbytes - 1
+            return (peak_bytes() - before) / x.nbytes - 1
         step(torch.zeros(2, 131072, dtype=torch.bfloat16))
         x = torch.zeros(4096, 131072, dtype=torch.bfloat16)
         print(step(x), x.grad[-1, 4095].item() * 4096)
     """
-    extra, at_target = map(float, run_python(source).split())
+    extra, at_target = map(float, run_python(PEAK_MEMORY + source).split())
     assert extra < 0.01
     assert at_target == -1
 

@@ -11,6 +11,7 @@ from halfmax.backends.cpu import scratch
 from halfmax.backends.cpu.args import AXIS_BYTES, RATES, SCALARS, SIZES, Rates
 from halfmax.backends.cpu.geometry import Geometry, geometry_of
 from halfmax.backends.cpu.jit.recipe import Recipe
+from halfmax.backends.cpu.jit.rounding import rounding_to_nearest
 from halfmax.backends.cpu.runtime.interface import FINISH, SUMMARIZE, Plan, build_plan
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import Target, current_target
@@ -44,6 +45,7 @@ def recipe_of(variant: Variant) -> Recipe:
 
 
 @lru_cache(maxsize=256)
+@rounding_to_nearest()
 def pack_scalars(scalars: Scalars) -> bytes:
     """The scalars, followed by their `Rates` for float32 and for float64."""
     in_float32 = Scalars() if scalars.need_float64() else scalars  # No float32 kernel will read them.

@@ -14,7 +14,7 @@ class Target(NamedTuple):
     """LLVM's name for it."""
     features: tuple[str, ...]
     vector_bytes: int
-    """At least four float64, which on some targets is two registers."""
+    """At least 32, so on NEON and the baseline target a vector is two registers."""
     has_fma: bool = True
     converts_half: bool = True
 

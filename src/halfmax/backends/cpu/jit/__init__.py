@@ -1,1 +1,1 @@
-"""Turns kernels into machine code. Imported only when the cache misses, since Numba is slow to import."""
+"""Compiles, caches and loads kernels. Numba is slow to import, so only a cache miss imports it."""

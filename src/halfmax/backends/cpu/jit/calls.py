@@ -1,6 +1,6 @@
-"""How kernels call each other: with their arguments whole, and no check for an exception, since none is raised.
+"""The calling convention between kernels: tuples are passed whole, and exceptions are never checked for.
 
-Numba takes every tuple apart for each call and puts it together again, which makes twice the IR.
+Numba's own convention flattens and rebuilds every tuple at each call, which doubles the IR to optimise.
 """
 
 from typing import Any

@@ -34,7 +34,7 @@ class Compiled(NamedTuple):
 
 
 class Function:
-    """Something that kernels can call. It is specialised for each distinct list of argument types."""
+    """A function that kernels can call. It is specialised for each distinct list of argument types."""
 
     def __init__(self, definition: Callable[..., Any]) -> None:
         self.definition = definition
@@ -61,7 +61,7 @@ class Kernel(Function):
         self._versions: dict[tuple[Any, ...], list[tuple[Reads, Compiled]]] = {}
 
     def compiled(self, argument_types: tuple[Any, ...]) -> Compiled:
-        """One version serves all variants that agree on what it reads, which saves most of the compile time."""
+        """Variants share a version if they agree on every constant that it reads. That saves most compile time."""
         variant = argument_types[0] if argument_types and isinstance(argument_types[0], VariantType) else None
         versions = self._versions.setdefault((VariantType, *argument_types[1:]) if variant else argument_types, [])
         for reads, compiled in versions:
@@ -82,7 +82,7 @@ class Kernel(Function):
         compiled = compiler.compile_extra(
             cpu_target.typing_context, CONTEXT, self.definition, argument_types, None, flags, {}, library, ShortPipeline
         )
-        # The rest of the result is large, and would slow the garbage collector for as long as it was kept.
+        # Keep only these: Numba's full result has so many objects that it slows the garbage collector.
         return Compiled(compiled.signature, compiled.fndesc, library)
 
     def result_type(self, argument_types: tuple[Any, ...]) -> Any:
@@ -95,7 +95,7 @@ class Kernel(Function):
 
 
 class Subroutine(Kernel):
-    """A kernel that is large and seldom hot, so that its callers may share one copy."""
+    """A kernel that is not forced inline, for large functions outside the inner loops."""
 
     inline = False
 

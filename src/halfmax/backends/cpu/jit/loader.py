@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-import logging  # noqa: F401  Its fork hook must be registered before ours, and so run after it: the compiler logs.
+import logging  # noqa: F401  Imported for its fork hook; see below.
 import os
 import signal
 import threading
@@ -14,11 +14,13 @@ import llvmlite.binding as llvm
 
 from halfmax.backends.cpu.jit import cache
 from halfmax.backends.cpu.jit.recipe import Recipe
+from halfmax.backends.cpu.jit.rounding import rounding_to_nearest
 from halfmax.backends.cpu.targets import current_target, target_machine
 
 _engines: dict[Recipe, Any] = {}
 
-# A fork waits for any compilation, or the child would inherit the compilers' locks with nobody to free them.
+# A fork waits for any compilation, or the child would inherit Numba's and LLVM's locks and never see them released.
+# Hooks run in reverse order, so ours waits before `logging` takes its own lock, which the compiler needs.
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -26,9 +28,9 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 @functools.cache
 def function_address(recipe: Recipe, name: str) -> int:
     """The address of an entry point of a kernel."""
-    with _lock, _holding_ctrl_c():
+    with _lock, _deferring_ctrl_c():
         if recipe not in _engines:
-            _engines[recipe] = _load(cache.fetch(repr(recipe), lambda: _compile(recipe)))
+            _engines[recipe] = _load(cache.fetch(recipe, lambda: _compile(recipe)))
         return _engines[recipe].get_function_address(name)
 
 
@@ -39,8 +41,8 @@ def keep_forever(thing: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _holding_ctrl_c() -> Iterator[None]:
-    """Numba cannot be imported again once its import is interrupted, and its callbacks swallow interrupts."""
+def _deferring_ctrl_c() -> Iterator[None]:
+    """Deliver SIGINT afterwards: an interrupted import leaves Numba unusable, and LLVM's callbacks swallow it."""
     if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
         yield
         return
@@ -54,6 +56,7 @@ def _holding_ctrl_c() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
+@rounding_to_nearest()
 def _compile(recipe: Recipe) -> bytes:
     from halfmax.backends.cpu.jit.machine_code import object_code
 

@@ -1,10 +1,13 @@
 """Links a kernel's IR, optimises it and emits it for one target."""
 
+import contextlib
 import pkgutil
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
+from numba.core import config as numba_config
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
@@ -16,6 +19,7 @@ from halfmax.backends.cpu.jit.statics import Static
 from halfmax.backends.cpu.targets import target_machine
 
 WORD = ir.IntType(64)
+_DEBUG_SETTINGS = ("DISABLE_JIT", "DEBUG_JIT", "DEBUG_NRT", "DEBUGINFO_DEFAULT", "JIT_COVERAGE")
 
 
 def object_code(recipe: Recipe) -> bytes:
@@ -36,14 +40,14 @@ def assembly(recipe: Recipe) -> str:
 def _optimised(recipe: Recipe, machine: Any) -> Any:
     entries, config = pkgutil.resolve_name(recipe.builder)(recipe.variant, recipe.target)
     exports = ir.Module()
-    with global_compiler_lock:
+    with global_compiler_lock, _without_debug_settings():
         CONTEXT.refresh()
         libraries = {entry.definition.__name__: _export(exports, entry, config) for entry in entries}
         module = _linked(exports, list(libraries.values()), machine)
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name not in libraries:
             symbol.linkage = "internal"
-    # The kernels vectorise and unroll for themselves.
+    # The kernels are vectorised and unrolled by hand.
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, tuning)
@@ -51,13 +55,25 @@ def _optimised(recipe: Recipe, machine: Any) -> Any:
     return module
 
 
+@contextlib.contextmanager
+def _without_debug_settings() -> Iterator[None]:
+    """The user's NUMBA_* settings are meant for their own code, and must not end up in our cache."""
+    numba_config.reload_config()  # Otherwise the compiler would, and might undo what follows.
+    saved = {name: getattr(numba_config, name) for name in _DEBUG_SETTINGS}
+    try:
+        vars(numba_config).update(dict.fromkeys(saved, 0))
+        yield
+    finally:
+        vars(numba_config).update(saved)
+
+
 def _export(module: Any, entry: Kernel, config: Any) -> Any:
     count = parameter_count(entry) - 1
     compiled = entry.compiled((Static(config), *[types.int64] * count))
     function = ir.Function(module, ir.FunctionType(WORD, [WORD] * count), entry.definition.__name__)
-    # LLVM spills vectors unaligned. One that straddles two pages makes a whole kernel up to 1.8 times slower.
+    # Align the stack: a spilled vector that straddles two pages makes a whole kernel up to 1.8 times slower.
     function.attributes.alignstack = 64
-    function.attributes.add("nounwind")  # Without one plain attribute, llvmlite prints none.
+    function.attributes.add("nounwind")  # llvmlite omits `alignstack` unless there is another attribute.
     builder = ir.IRBuilder(function.append_basic_block())
     arguments = [CONTEXT.get_dummy_value(), *function.args]
     result = call_kernel(CONTEXT, builder, compiled.fndesc, arguments)
@@ -69,7 +85,7 @@ def _linked(exports: Any, libraries: list[Any], machine: Any) -> Any:
     module = llvm.parse_assembly("")
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     parts = [llvm.parse_assembly(str(exports))]
-    for library in libraries:  # Grows as it goes, by the callees not yet seen.
+    for library in libraries:  # The list grows during the loop.
         if isinstance(library, Unoptimised):
             parts += map(llvm.parse_assembly, library.sources)
             libraries += [each for each in dict.fromkeys(library.callees()) if each not in libraries]

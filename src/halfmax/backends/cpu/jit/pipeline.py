@@ -14,7 +14,7 @@ class ShortPipeline(compiler.CompilerBase):
 
     def define_pipelines(self) -> list[Any]:
         passes = PassManager("halfmax")
-        passes._ENFORCING = False  # Or each pass is followed by an analysis of lifetimes, which nothing here needs.
+        passes._ENFORCING = False  # Skips a slow analysis of variable lifetimes after every pass.
         for each in (
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,

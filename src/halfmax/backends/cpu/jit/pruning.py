@@ -15,7 +15,7 @@ UNKNOWN = object()
 class PruneBranches(FunctionPass):
     """A condition is constant if it is a chain of attributes of the first argument, with or without a `not`.
 
-    What is pruned is never typed, so it may use what a variant lacks, or give a variable another type.
+    Like `if constexpr`, a pruned branch is never typed, so it may use an operand that the variant lacks.
     """
 
     _name = "halfmax_prune_branches"
@@ -29,7 +29,7 @@ class PruneBranches(FunctionPass):
             return False
         function._definitions = ir_utils.build_definitions(function.blocks)
         reached, labels = {}, [min(function.blocks)]
-        for label in labels:  # Grows as it goes.
+        for label in labels:  # The list grows during the loop.
             block = reached[label] = function.blocks[label]
             end = block.terminator
             if isinstance(end, ir.Branch) and (value := _value(function, state.args[0], end.cond)) is not UNKNOWN:

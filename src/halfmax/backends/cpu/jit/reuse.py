@@ -1,4 +1,4 @@
-"""Notes which of a variant's constants a function reads, so that other variants can share its compiled code."""
+"""Records which of a variant's constants a function reads, so that other variants can share its compiled code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +10,12 @@ _being_compiled: list[tuple[Any, Reads]] = []
 
 
 class VariantType:
-    """The type of a first argument whose attributes are constants, and whose layout is the same for all."""
+    """The type of a first argument that carries compile-time constants. Its run-time layout must not depend on them."""
 
     held: Any
 
     def read(self, name: str) -> Any:
-        """A constant. Every function that is being compiled for this variant now depends on it."""
+        """Return a constant, and record that every function now being compiled for this variant depends on it."""
         value = getattr(self.held, name)
         for variant, reads in _being_compiled:
             if variant is self:

@@ -30,7 +30,7 @@ def handler_address() -> int:
 
 def portable_plan(plan: Plan) -> bytes:
     """Register the plan's kernel, and return the packed plan with the kernel's id in place of its address."""
-    kernel_id, registry = key_of(repr(plan.recipe))[:WORKLOAD_AT], _registry()
+    kernel_id, registry = key_of(plan.recipe)[:WORKLOAD_AT], _registry()
     with _lock:
         if kernel_id not in _registered:
             if len(_registered) == MAX_KERNELS:

@@ -1,6 +1,4 @@
-"""Lane-wise arithmetic. Wherever a vector is expected, a number stands for that number in every lane, and
-beside a bundle, a vector stands for that vector in each of its places.
-"""
+"""Lane-wise arithmetic. Operands broadcast: a number to every lane, and a vector to every vector of a bundle."""
 
 import operator
 from collections.abc import Callable
@@ -69,7 +67,7 @@ def minimum(builder: Builder, *operands: Value) -> Value:
 
 @intrinsic
 def where(builder: Builder, flags: Value, chosen: Value, otherwise: Value) -> Value:
-    # The flags count towards the width, through a vector of their own shape.
+    # A dummy vector as wide as the flags, so that both values may be plain numbers.
     shape = Value(VecType(flags.type.lanes), filled(flags.type.lanes.floats, 0.0))
     vec, _, a, b = as_vectors(builder, shape, chosen, otherwise)
     return Value(vec, builder.select(tiled(builder, flags.ir, vec.lanes.width), a, b))
@@ -93,7 +91,7 @@ def exponent_field(builder: Builder, x: Value) -> Value:
 
 @intrinsic
 def upper_half(builder: Builder, x: Value) -> Value:
-    """`x` with the lower half of its significand cleared, so that the product of two such is exact."""
+    """`x` with the lower half of its significand cleared, so that the product of two of them is exact."""
     lanes = x.type.lanes
     kept = filled(lanes.integers, -1 << (lanes.fraction_bits // 2 + 1))
     return Value(x.type, builder.bitcast(builder.and_(builder.bitcast(x.ir, lanes.integers), kept), lanes.floats))

@@ -1,4 +1,4 @@
-"""The maximum of 16-bit floats, found among their codes: twice as many fit a vector, and none need be widened."""
+"""The maximum of 16-bit floats by integer comparison of their bits, which takes twice as many per instruction."""
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -12,9 +12,9 @@ MINUS_INFINITY = {"float16": 0xFC00, "bfloat16": 0xFF80}
 
 @intrinsic
 def extremes_of_codes(builder: Builder, bundle: Value, source: Value, bundles: Value) -> Value:
-    """A bundle of -inf and elements of the first so many bundles, whose largest is theirs unless they hold a NaN.
+    """Reduce `bundles` bundles to one of candidates, which holds their maximum unless they contain a NaN.
 
-    The largest element has the largest code with a sign; or, if all are negative, the smallest without one.
+    The maximum is the largest as a signed integer or, if all are negative, the smallest as an unsigned one.
     """
     lanes, storage = bundle.type.held, source.type.storage
     codes = lanes.of(I16)

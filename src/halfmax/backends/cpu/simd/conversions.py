@@ -50,7 +50,7 @@ def in_lane_order(builder: Builder, lanes: Lanes, storage: Storage, bits: Any) -
 
 
 def _lane_order(lanes: Lanes, storage: Storage) -> list[int]:
-    """The element that each lane holds."""
+    """For each lane, the index of the element in memory that it holds."""
     if not storage.is_paired or lanes.vectors == 1:
         return list(range(lanes.width))
     span = 2 * lanes.width // lanes.vectors
@@ -93,7 +93,7 @@ def _round_to_odd(builder: Builder, lanes: Lanes, double: Any) -> Any:
 
 
 def _rounded_to_bfloat(words: "_Words", has_short_nans: bool) -> "_Words":
-    """In each word's upper half."""
+    """Round float32 bits to nearest even. The bfloat16 is in the upper half of each word."""
     rounded = words.add(0x7FFF).add(words.lshr(16).and_(1))
     if has_short_nans:
         return rounded
@@ -123,7 +123,7 @@ def _narrow_half(words: "_Words") -> "_Words":
 
 
 class _Words:
-    """A vector of 32-bit integers, whose methods are the IR builder's, chained."""
+    """A vector of 32-bit integers, on which the IR builder's binary instructions can be chained."""
 
     def __init__(self, builder: Builder, vector: Any) -> None:
         self.builder, self.ir = builder, vector

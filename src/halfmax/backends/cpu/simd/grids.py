@@ -28,7 +28,7 @@ def vector_numbers(builder: Builder, shape: Value) -> Value:
 
 @intrinsic
 def add_products(builder: Builder, total: Value, first: Value, second: Value) -> Value:
-    """A vector, plus the products of two bundles' vectors."""
+    """total + first[0] * second[0] + first[1] * second[1] + ..., over the vectors of two bundles."""
     vectors = first.type.lanes.vectors
     for a, b in zip(unbundled(builder, first.ir, vectors), unbundled(builder, second.ir, vectors), strict=True):
         total = fma.definition(builder, Value(total.type, a), Value(total.type, b), total)
@@ -37,7 +37,7 @@ def add_products(builder: Builder, total: Value, first: Value, second: Value) ->
 
 @intrinsic
 def sum_of_lanes(builder: Builder, vector: Value) -> Value:
-    """As a float64, though added as a tree in the vector's format."""
+    """Added pairwise in the vector's own format, and then widened to float64."""
     partial = vector.ir
     while partial.type.count > 1:
         partial = builder.fadd(*unbundled(builder, partial, 2))

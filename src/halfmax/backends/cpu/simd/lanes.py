@@ -1,4 +1,4 @@
-"""Intrinsics that tell lanes apart or move values between them."""
+"""Cross-lane intrinsics: masks, broadcasts and reductions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ def all_true(builder: Builder, flags: Value) -> Value:
 
 @intrinsic
 def spread_lane(builder: Builder, vectors: Value, lane: Value) -> Value:
-    """One lane of a vector in all its lanes; or of each vector in a tuple."""
+    """Broadcast one lane of a vector, or of each vector in a tuple, to all lanes."""
     if not isinstance(vectors.type, types.BaseTuple):
         chosen = builder.extract_element(vectors.ir, lane.ir)
         return Value(vectors.type, repeated(builder, chosen, vectors.type.lanes.width))

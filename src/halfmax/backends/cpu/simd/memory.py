@@ -39,7 +39,7 @@ SMALLEST_PAGE = 4096
 
 @intrinsic
 def stream(builder: Builder, storage: Value, address: Value) -> Value:
-    """The elements from `address` on. With no storage there is no stream."""
+    """A typed pointer to contiguous elements, or None if `storage` is None."""
     if storage.type == types.none:
         return Value(types.none, CONTEXT.get_dummy_value())
     return Value(StreamType(storage.type.held), builder.inttoptr(address.ir, BYTE.as_pointer()))
@@ -110,7 +110,7 @@ def store_record(builder: Builder, destination: Value, index: Value, pitch: Valu
     while members:
         member = members.pop(0)
         if isinstance(member.type, VecType):
-            # Or LLVM would turn an updated maximum into a masked store, which takes AMD's cores 12 cycles.
+            # Without the fence LLVM turns an updated maximum into a masked store, which takes AMD's cores 12 cycles.
             vector = call(builder, f"llvm.arithmetic.fence.{suffix(member.ir.type)}", member.ir.type, member.ir)
             _store_vector(builder, vector, _pointer(builder, destination, next(places).ir))
         else:

@@ -31,7 +31,7 @@ def copy_square(builder: Builder, to: Value, to_step: Value, source: Value, sour
 
 
 def _item_types(builder: Builder, size: Value) -> Iterator[Any]:
-    """Each type that an item can have. What the caller builds for it runs only if the item has that size."""
+    """Yields each integer type. The IR that the caller emits for it runs only if `size` is that type's size."""
     for each in (1, 2, 4, 8):
         with builder.if_then(builder.icmp_signed("==", size.ir, WORD(each))):
             yield ir.IntType(8 * each)

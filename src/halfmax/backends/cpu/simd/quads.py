@@ -1,7 +1,7 @@
 """A *quad* is four neighbouring positions of as many rows as a vector has lanes, which fills a bundle.
 
-In memory it is a piece for each row. Those are loaded so that every fourth row shares a vector, which leaves only
-small squares to transpose.
+In memory it is one short piece of each row. Rows r, r + 4, r + 8... are loaded into the same vector, so that
+transposing 4 x 4 squares completes the transpose.
 """
 
 from typing import Any
@@ -19,14 +19,14 @@ def load_pieces(builder: Builder, elements: int, start: Any, step: Any) -> Any:
 
 
 def store_pieces(builder: Builder, bits: Any, start: Any, step: Any) -> None:
-    """Row after row, so that a piece may reach into the next row's."""
+    """Stores in row order, so that if a piece runs past the end of its row, the next row overwrites the excess."""
     rows = bits.type.count // QUAD
     for row, piece in sorted(zip(_order(rows), unbundled(builder, bits, rows), strict=True)):
         builder.store(piece, _piece(builder, start, step, row), align=1)
 
 
 def exchanged(builder: Builder, bundle: Any) -> Any:
-    """Transpose each 4 x 4 square of a bundle. No value leaves its 128 bits of float32, where shuffles are cheap."""
+    """Transpose each 4 x 4 square of a bundle. In float32 these are cheap shuffles within 128-bit lanes."""
     a, b, c, d = unbundled(builder, bundle, QUAD)
     width = a.type.count
 

@@ -8,13 +8,14 @@ from numba.core import cgutils, types
 from halfmax.backends.cpu.jit.functions import Intrinsic, Value, intrinsic
 from halfmax.backends.cpu.simd.types import BIT, BYTE, I32, WORD, Builder, call
 
-_NEAREST_AND_NO_TRAPS = 0x1F80
-_FLUSH_TO_ZERO = 0x8000
+_MXCSR_DEFAULT, _MXCSR_FLUSH_TO_ZERO = 0x1F80, 0x8000
+_FPCR_DEFAULT = 0
+"""The defaults round to nearest, keep subnormals and trap on nothing."""
 
 
 @intrinsic
 def read_constant(builder: Builder, address: Value) -> Value:
-    """A word that does not change during the call, so that reads of it can leave loops."""
+    """A word that does not change during the call, so that LLVM may hoist the read out of loops."""
     return Value(types.int64, load_invariant(builder, address.ir, WORD))
 
 
@@ -39,7 +40,7 @@ def write_flag(builder: Builder, address: Value, flag: Value) -> None:
 
 @intrinsic
 def read_word(builder: Builder, address: Value) -> Value:
-    """Sees all that was written before the `write_word` whose value it returns."""
+    """An atomic acquire load, which pairs with the release store in `write_word`."""
     return Value(types.int64, builder.load_atomic(_word(builder, address), "acquire", 8))
 
 
@@ -80,7 +81,7 @@ def stack_array(words: int) -> Intrinsic:
 
 @intrinsic
 def global_word(builder: Builder) -> Value:
-    """The address of a word that lasts as long as the code does."""
+    """The address of a global variable of one word. An object file may have only one."""
     word = ir.GlobalVariable(builder.module, WORD, "global_word")
     word.initializer = WORD(0)
     return Value(types.int64, builder.ptrtoint(word, WORD))
@@ -113,17 +114,18 @@ def pause(builder: Builder, target: Value) -> None:
 
 @intrinsic
 def enter_float_mode(builder: Builder, target: Value, flushes: Value) -> Value:
-    """Round to nearest whatever the thread's mode was, and return that mode for `leave_float_mode`.
+    """Set the default floating-point mode, and return the thread's own for `leave_float_mode`.
 
-    Many x86 cores take over 100 cycles to make a subnormal, so results that small can be flushed to zero.
+    Many x86 cores take over 100 cycles to produce a subnormal, so there `flushes` turns such results into zero.
     """
-    if not _is_x86(target):
-        return Value(types.int64, WORD(0))
-    slot = cgutils.alloca_once(builder, I32)
-    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(slot, BYTE.as_pointer()))
-    before = builder.zext(builder.load(slot), WORD)
-    flush = builder.select(builder.icmp_unsigned("!=", flushes.ir, WORD(0)), WORD(_FLUSH_TO_ZERO), WORD(0))
-    mode = builder.or_(flush, WORD(_NEAREST_AND_NO_TRAPS))
+    if _is_x86(target):
+        slot = cgutils.alloca_once(builder, I32)
+        call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(slot, BYTE.as_pointer()))
+        before = builder.zext(builder.load(slot), WORD)
+        flush = builder.select(builder.icmp_unsigned("!=", flushes.ir, WORD(0)), WORD(_MXCSR_FLUSH_TO_ZERO), WORD(0))
+        mode = builder.or_(flush, WORD(_MXCSR_DEFAULT))
+    else:
+        before, mode = _read_fpcr(builder) if _is_arm(target) else WORD(0), WORD(_FPCR_DEFAULT)
     leave_float_mode.definition(builder, target, Value(types.int64, mode))
     return Value(types.int64, before)
 
@@ -133,11 +135,15 @@ def leave_float_mode(builder: Builder, target: Value, mode: Value) -> None:
     if _is_x86(target):
         slot = cgutils.alloca_once_value(builder, builder.trunc(mode.ir, I32))
         call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(slot, BYTE.as_pointer()))
+    elif _is_arm(target):
+        # A write can stall the pipeline, so skip it if it would change nothing.
+        with builder.if_then(builder.icmp_unsigned("!=", _read_fpcr(builder), mode.ir)):
+            call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode.ir)
 
 
 def load_invariant(builder: Builder, address: Any, value_type: Any) -> Any:
     pointer = builder.inttoptr(address, value_type.as_pointer())
-    pointer.set_metadata("dereferenceable", builder.module.add_metadata([WORD(8)]))  # So it may leave a branch too.
+    pointer.set_metadata("dereferenceable", builder.module.add_metadata([WORD(8)]))  # Safe to hoist out of an if.
     value = builder.load(pointer, align=1)
     value.set_metadata("invariant.load", builder.module.add_metadata([]))
     return value
@@ -145,6 +151,14 @@ def load_invariant(builder: Builder, address: Any, value_type: Any) -> Any:
 
 def _word(builder: Builder, address: Value) -> Any:
     return builder.inttoptr(address.ir, WORD.as_pointer())
+
+
+def _read_fpcr(builder: Builder) -> Any:
+    return call(builder, "llvm.aarch64.get.fpcr", WORD)
+
+
+def _is_arm(target: Value) -> bool:
+    return target.type.held.architecture == "aarch64"
 
 
 def _is_x86(target: Value) -> bool:

@@ -1,4 +1,8 @@
-"""The vocabulary's types, and what its intrinsics share."""
+"""The SIMD types, and helpers for building their IR.
+
+A *bundle* is several vectors treated as one wide vector. LLVM splits it into registers and interleaves their
+instructions, which hides latency better than unrolling does.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,9 +17,9 @@ from halfmax.backends.cpu.targets import Target
 
 # Kernels are annotated with these. Numba infers their real types, which depend on the variant.
 Vec: TypeAlias = Any
-"""One float a lane, in the compute format."""
+"""One float in each lane, in the compute format."""
 Flags: TypeAlias = Any
-"""One boolean a lane."""
+"""One boolean in each lane."""
 Stream: TypeAlias = Any
 """The address of packed elements of one storage format, or None for an operand that a call lacks."""
 
@@ -71,7 +75,7 @@ class StreamType(types.Type):
 
 
 class CrossedType(types.Type):
-    """Several rows' streams, a fixed distance apart. A bundle of it is four positions, with a lane for each row."""
+    """One stream for each lane, a fixed distance apart. A load transposes four elements of each into four vectors."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -85,7 +89,7 @@ register_model(StreamType)(lambda manager, stream: models.PrimitiveModel(manager
 
 
 def as_vectors(builder: Builder, *values: Value) -> tuple[Any, ...]:
-    """The widest vector type among `values`, and then each of them repeated to fill it."""
+    """The widest vector type among `values`, followed by each value broadcast to that type."""
     vec = max((each.type for each in values if isinstance(each.type, VecType)), key=lambda each: each.lanes.width)
     return vec, *(as_vector(builder, vec, each) for each in values)
 
@@ -108,7 +112,7 @@ def repeated(builder: Builder, scalar: Any, width: int) -> Any:
 
 
 def shuffled(builder: Builder, first: Any, second: Any, lanes: Sequence[int]) -> Any:
-    """The given lanes of `first` followed by `second`."""
+    """Pick lanes, by index, from the concatenation of `first` and `second`."""
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
