@@ -1,10 +1,11 @@
 """Calling an op's gradient op, the same way for PyTorch's autograd and JAX's transposition."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from halfmax.core import shapes
-from halfmax.core.arguments import Shape
+from halfmax.core.arguments import Shape, format_name
 from halfmax.core.declaration import Op, Request
 from halfmax.core.formulas import Framework, Runner
 
@@ -13,11 +14,6 @@ def has_gradient_kernel(request: Request, name: str) -> bool:
     """Whether the gradient op gives the gradient by this input."""
     op = request.gradient_op()
     return op is not None and "d" + name in [each.name for each in op.outputs]
-
-
-def saved_names(op: Op) -> list[str]:
-    """What a gradient op needs of the forward call's inputs and results."""
-    return [each.name for each in op.inputs if not each.linear]
 
 
 def gradient_calls(op: Op, names: Sequence[str]) -> list[tuple[str, ...]]:
@@ -31,25 +27,43 @@ def input_gradients(
     request: Request,
     scalars: Any,
     known: dict[str, Any],
-    wanted: dict[str, tuple[Shape, str]],
+    wanted: dict[str, tuple[Shape, Any]],
 ) -> dict[str, Any]:
-    """The gradients by the `wanted` inputs, each given as its shape and format.
+    """The gradients by the `wanted` inputs, each given as its shape and dtype.
 
     `known` has the saved arrays and the upstream gradients. `scalars` are in whatever form `run` takes them.
     """
     op: Any = request.op.gradient
     inputs, gradients = [known.get(each.name) for each in op.inputs], {}
-    for names in gradient_calls(request.op, list(wanted)):
-        inner = request.for_op(op, tuple(["d" + name for name in names]), wanted[names[0]][1])
-        full = shapes.result_shapes(inner, shapes.shapes_of(inputs))
-        summed = [_broadcast_axes(wanted[name][0], full["d" + name]) for name in names]
-        if summed[0] and inner.dtype != "float64":  # The gradient of a broadcast input is summed before it is rounded.
-            inner = inner._replace(dtype="float32")
-        for name, axes, gradient in zip(names, summed, run(inner, scalars, inputs), strict=True):
+    described = (request, tuple(shapes.shapes_of(inputs)), tuple(wanted.items()))
+    try:
+        calls = _cached_gradient_requests(*described)
+    except TypeError:  # Symbolic sizes cannot key a cache.
+        calls = _gradient_requests(*described)
+    for inner, summed in calls:
+        for (name, axes), gradient in zip(summed.items(), run(inner, scalars, inputs), strict=True):
             shape, dtype = wanted[name]
-            gradient = framework.cast(framework.sum(gradient, axes) if axes else gradient, getattr(framework.xp, dtype))
+            gradient = framework.cast(framework.sum(gradient, axes) if axes else gradient, dtype)
             gradients[name] = gradient if gradient.ndim == len(shape) else gradient.reshape(shape)
     return gradients
+
+
+def _gradient_requests(request: Request, input_shapes: Any, wanted: Any) -> list[tuple[Request, dict[str, Shape]]]:
+    """Each call of the gradient op, and for each of its results the axes along which that input was broadcast."""
+    op: Any = request.op.gradient
+    wanted, calls = dict(wanted), []
+    for names in gradient_calls(request.op, list(wanted)):
+        inner = request.for_op(op, tuple(["d" + name for name in names]), format_name(wanted[names[0]][1], names[0]))
+        full = shapes.result_shapes(inner, input_shapes)
+        summed = {name: _broadcast_axes(wanted[name][0], full["d" + name]) for name in names}
+        # The gradient of a broadcast input is summed before it is rounded.
+        calls.append(
+            (inner._replace(dtype="float32") if summed[names[0]] and inner.dtype != "float64" else inner, summed)
+        )
+    return calls
+
+
+_cached_gradient_requests = lru_cache(maxsize=1024)(_gradient_requests)
 
 
 def _broadcast_axes(shape: Shape, full: Shape) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from halfmax.core.declaration import Op, Request
 from halfmax.core.formats import KERNEL_FORMATS, Array, require_format
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.layouts import Layout, plan_for_cpu
-from halfmax.frontends.requests import as_arrays, checked_request, plain_axis
+from halfmax.frontends.requests import as_arrays, checked_request, need_conversion, plain_axis
 
 FRAMEWORK = formulas.Framework(
     xp=np,
@@ -36,8 +36,9 @@ _SELF = sys.modules[__name__]
 
 
 class _Call(NamedTuple):
+    """All that follows from a call's arguments, apart from where its arrays lie."""
+
     request: Request
-    scalars: Scalars
     packed_scalars: bytes
     plan: Plan | None
     results: list[Layout]
@@ -55,17 +56,16 @@ def apply(
     options: tuple[int, ...] = (),
 ) -> Sequence[Any]:
     """On small arrays this function is most of the time, so the checks and the plan are cached by layout."""
-    arrays, dtype = as_arrays(_SELF, op, inputs, dtype, out)
-    out_layout = None
-    if out is not None:
-        _check_out(out)
-        arrays, out_layout = [_apart_from(out, each) for each in arrays], (out.shape, out.strides, out.dtype)
     if type(axis) is not int and axis is not None:
         axis = plain_axis(axis)
     if dtype is not None:
         dtype = require_format(dtype, "dtype", KERNEL_FORMATS).name
-    call = _checked_call(op, _layouts(arrays), axis, scalars, results, dtype, out_layout, keepdims, options)
-    values = _launch(call, arrays, out)
+    out_layout = None if out is None else _layout_of_out(out)
+    call = _checked_call(op, _layouts(inputs), axis, scalars, results, dtype, out_layout, keepdims, options)
+    if call is None:
+        arrays, dtype = as_arrays(_SELF, op, inputs, dtype, out)
+        return apply(op, tuple(arrays), axis, scalars, results, dtype, out, keepdims, options)
+    values = _launch(call, scalars, inputs, out)
     return values if out is not None or values[0].ndim else [each[()] for each in values]
 
 
@@ -92,17 +92,38 @@ def number(value: float, dtype: Any, first: Array) -> Array:
     return np.array(value, dtype)
 
 
-def _layouts(arrays: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([None if each is None else (each.shape, each.strides, each.dtype) for each in arrays])
+def _layouts(inputs: Sequence[Any]) -> tuple[Any, ...] | None:
+    """None unless all the given inputs are plain arrays."""
+    layouts: tuple[Any, ...] = ()
+    for each in inputs:
+        if each is None:
+            layouts += (None,)
+        elif type(each) is np.ndarray:
+            layouts += ((each.shape, each.strides, each.dtype),)
+        else:
+            return None
+    return layouts
+
+
+def _layout_of_out(out: Any) -> tuple[Any, ...]:
+    if type(out) is not np.ndarray:
+        arguments.refuse_masked_array(out, "out")
+        if not isinstance(out, np.ndarray):
+            raise TypeError(f"out is a {type(out).__name__}; accepted: a NumPy array, as the input is one")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; accepted: a writeable array")
+    return out.shape, out.strides, out.dtype
 
 
 @lru_cache(maxsize=4096)
 def _checked_call(
     op: Op, inputs: Any, axis: Any, scalars: Scalars, results: Any, dtype: Any, out: Any, keepdims: bool, options: Any
-) -> _Call:
-    *described, described_out = [each and (each[0], each[2]) for each in (*inputs, out)]
-    request = checked_request(op, tuple(described), axis, scalars, results, dtype, described_out, keepdims, options)
-    return _Call(request, scalars, pack_scalars(scalars), *_planned(request, inputs, out))
+) -> _Call | None:
+    """None if the inputs must be converted first."""
+    if inputs is None or need_conversion(op, [each and each[2] for each in inputs]):
+        return None
+    request = checked_request(op, inputs, axis, scalars, results, dtype, out, keepdims, options)
+    return _Call(request, pack_scalars(scalars), *_planned(request, inputs, out))
 
 
 _planned = lru_cache(maxsize=4096)(plan_for_cpu)
@@ -110,20 +131,25 @@ _planned = lru_cache(maxsize=4096)(plan_for_cpu)
 
 def _run(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Array]:
     """Launch a call that an op makes to another, and which so needs no checks."""
-    call = _Call(request, scalars, pack_scalars(scalars), *_planned(request, _layouts(inputs), None))
-    return _launch(call, [None if each is None else np.asarray(each) for each in inputs], None)
+    arrays = [None if each is None else np.asarray(each) for each in inputs]
+    return _launch(
+        _Call(request, pack_scalars(scalars), *_planned(request, _layouts(arrays), None)), scalars, arrays, None
+    )
 
 
-def _launch(call: _Call, inputs: Sequence[Any], out: Array | None) -> list[Array]:
-    request, scalars, packed_scalars, plan, layouts = call
-    if callable(request.op.kernel):
+def _launch(call: _Call, scalars: Scalars, inputs: Sequence[Any], out: Array | None) -> list[Array]:
+    request, packed_scalars, plan, layouts = call
+    if plan is None and callable(request.op.kernel):
         with np.errstate(all="ignore"):
             return formulas.evaluate(FRAMEWORK, request, scalars, inputs, _run)
-    results = (
-        [np.ndarray(shape, dtype, None, 0, strides) for shape, strides, dtype in layouts] if out is None else [out]
-    )
+    given, results = [], []
+    for each in inputs:
+        if each is not None:
+            given.append(each if out is None else _apart_from(out, each))
+    for shape, strides, dtype in layouts:
+        results.append(np.ndarray(shape, dtype, None, 0, strides) if out is None else out)
     if plan is not None:
-        run_on_arrays(plan, packed_scalars, *[each for each in inputs if each is not None], *results)
+        run_on_arrays(plan, packed_scalars, *given, *results)
     elif any(each.size for each in results):  # Rows of length 0, or a call that the op's planner declined.
         with np.errstate(all="ignore"):
             for result, value in zip(results, formulas.evaluate(FRAMEWORK, request, scalars, inputs), strict=True):
@@ -131,18 +157,9 @@ def _launch(call: _Call, inputs: Sequence[Any], out: Array | None) -> list[Array
     return results
 
 
-def _check_out(out: Any) -> None:
-    if type(out) is not np.ndarray:
-        arguments.refuse_masked_array(out, "out")
-        if not isinstance(out, np.ndarray):
-            raise TypeError(f"out is a {type(out).__name__}; accepted: a NumPy array, as the input is one")
-    if not out.flags.writeable:
-        raise ValueError("out is read-only; accepted: a writeable array")
-
-
-def _apart_from(out: Array, array: Any) -> Any:
+def _apart_from(out: Array, array: Array) -> Array:
     """`array`, or a copy if writing `out` could change an element of it that is still to be read."""
-    if array is None or array is out or not np.may_share_memory(array, out):
+    if array is out or not np.may_share_memory(array, out):
         return array
     own, other = (
         (each.__array_interface__["data"][0], each.shape, each.strides, each.itemsize) for each in (array, out)

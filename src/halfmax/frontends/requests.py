@@ -5,14 +5,14 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from halfmax.core import arguments, shapes
-from halfmax.core.arguments import Shape, format_name
+from halfmax.core.arguments import format_name
 from halfmax.core.declaration import Op, Request
-from halfmax.core.formats import FLOAT32, common_name
+from halfmax.core.formats import FLOAT32, KERNEL_FORMATS, common_name, format_of
 from halfmax.core.formulas import Framework
 from halfmax.core.scalars import Scalars
 
-Described = tuple[Shape, Any] | None
-"""An array's shape and dtype, or None if the call lacks it."""
+Described = tuple[Any, ...] | None
+"""An array's shape, perhaps its strides, and its dtype; or None if the call lacks it."""
 
 
 class Frontend(Protocol):
@@ -76,6 +76,20 @@ def as_arrays(frontend: Any, op: Op, inputs: tuple[Any, ...], dtype: Any, out: A
     return arrays, dtype
 
 
+def need_conversion(op: Op, dtypes: Sequence[Any]) -> bool:
+    """Whether `as_arrays` would change or refuse arrays with these dtypes. None is an input that the call lacks."""
+    for operand, dtype in zip(op.inputs, dtypes, strict=True):
+        if dtype is None:
+            is_ready = operand.optional
+        elif operand.kind == "float":
+            is_ready = format_of(dtype) in KERNEL_FORMATS
+        else:
+            is_ready = operand.kind != "mask" or "bool" in str(dtype)
+        if not is_ready:
+            return True
+    return False
+
+
 def default_format(op: Op, dtypes: Sequence[Any]) -> str:
     """The narrowest format that holds every float input with a value for each element."""
     name = "float32" if op.widens else None
@@ -110,12 +124,12 @@ def checked_request(
     axes = arguments.reduced_axes(axis, len(shape))
     arguments.check_blend(scalars.alpha, scalars.beta, out is not None)
     if out is not None:
-        name = format_name(out[1], "the format of out")
+        name = format_name(out[-1], "the format of out")
         arguments.check_same_shape("out", tuple(out[0]), shape)
         if dtype not in (None, name):
             raise ValueError(f"dtype is {dtype}, but out is {name}; they must agree")
         dtype = name
-    dtype = dtype or default_format(op, [None if each is None else each[1] for each in inputs])
+    dtype = dtype or default_format(op, [None if each is None else each[-1] for each in inputs])
     return Request(op, axes, results, dtype, scalars.used(), scalars.need_float64(), keepdims, 0, options)
 
 

@@ -192,7 +192,7 @@ def _transpose(upstreams: Any, *operands: Any, request: Request, given: tuple[bo
             name: each for name, each in zip(request.results, upstreams, strict=True) if not isinstance(each, ad.Zero)
         }
         avals = {request.op.inputs[place].name.removeprefix("d"): inputs[place].aval for place in places}
-        wanted = {name: (aval.shape, aval.dtype.name) for name, aval in avals.items() if nonzero}
+        wanted = {name: (aval.shape, aval.dtype) for name, aval in avals.items() if nonzero}
         found = input_gradients(
             FRAMEWORK, bind, request._replace(op=_FORWARD_OF[request.op]), scalars, known | nonzero, wanted
         )

@@ -1,6 +1,7 @@
 """Derivatives. A first-order gradient runs the op's gradient op; every other derivative comes from its formula."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from halfmax.core.declaration import Request
 from halfmax.core.scalars import Scalars
-from halfmax.frontends.derivatives import has_gradient_kernel, input_gradients, saved_names
+from halfmax.frontends.derivatives import has_gradient_kernel, input_gradients
 from halfmax.frontends.torch import launch, operators, private
 
 
@@ -19,11 +20,11 @@ def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) ->
     if _functions_fail():
         return _with_derivatives_of_the_formula(request, scalars, inputs)
     if private.are_transforms_active():
-        return _Transformable.apply(_Call(request, scalars), *inputs)
+        return _Transformable.apply(Call(request, scalars), *inputs)
     if not private.is_eager():
         return operators.call(request, scalars, inputs)  # It comes back through `autograd_kernel`.
     if wants_gradient(inputs):
-        return _Eager.apply(_Call(request, scalars), *inputs)
+        return Eager.apply(Call(request, scalars), *inputs)
     return operators.compute(request, scalars, inputs)
 
 
@@ -32,7 +33,7 @@ def autograd_kernel(request: Request, scalars: Scalars, inputs: Sequence[Any]) -
     if any(map(private.has_tangent, inputs)):
         return _with_derivatives_of_the_formula(request, scalars, inputs)
     if wants_gradient(inputs):
-        return _Eager.apply(_Call(request, scalars), *inputs)
+        return Eager.apply(Call(request, scalars), *inputs)
     guard = private.below_autograd()
     if guard is None:
         return operators.kernel(request, scalars, inputs)
@@ -41,7 +42,10 @@ def autograd_kernel(request: Request, scalars: Scalars, inputs: Sequence[Any]) -
 
 
 def wants_gradient(tensors: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any([each is not None and each.requires_grad for each in tensors])
+    for each in tensors:
+        if each is not None and each.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def _functions_fail() -> bool:
@@ -65,39 +69,56 @@ def _with_derivatives_of_the_formula(request: Request, scalars: Scalars, inputs:
     return results
 
 
-class _Call:
+class Call:
     """Not a tuple, which the transforms would take apart."""
 
     def __init__(self, request: Request, scalars: Scalars) -> None:
         self.request, self.scalars = request, scalars
 
 
-def _save(ctx: Any, call: _Call, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
-    """What the gradient op needs; and all the inputs, if one of them can get its gradient only from the formula."""
-    request, op = call.request, call.request.op
-    names = [each.name for each in op.inputs]
-    known = dict(zip([*names, *request.results], [*inputs, *results], strict=True))
-    floats = [each.name for each in op.inputs if each.kind == "float" and known[each.name] is not None]
-    needed = [] if op.gradient is None else saved_names(op.gradient)
-    needed += [] if all([has_gradient_kernel(request, name) for name in floats]) else names
-    saved = {name: each for name, each in known.items() if name in needed and each is not None}
-    ctx.call, ctx.names = call, list(saved)
-    ctx.described = {name: (known[name].shape, str(known[name].dtype).removeprefix("torch.")) for name in floats}
-    ctx.save_for_backward(*saved.values())
-    if op.statistics:
-        ctx.mark_non_differentiable(*[known[each.name] for each in op.statistics if each.name in request.results])
+def _save(ctx: Any, call: Call, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
+    tensors = (*inputs, *results)
+    ctx.call, ctx.described = call, [each is not None and (each.shape, each.dtype) for each in inputs]
+    ctx.places, statistics = _what_to_save(call.request, tuple([each is not None for each in inputs]))
+    ctx.save_for_backward(*[tensors[place] for place in ctx.places.values()])
+    if statistics:
+        ctx.mark_non_differentiable(*[results[place] for place in statistics])
+
+
+@lru_cache(maxsize=1024)
+def _what_to_save(request: Request, is_given: tuple[bool, ...]) -> tuple[dict[str, int], list[int]]:
+    """The places of what to save among the inputs and results, by name; and the places of the statistics.
+
+    That is what the gradient op needs, and all the inputs if one of them can get its gradient only from the formula.
+    """
+    op = request.op
+    given = [each for each, has in zip(op.inputs, is_given, strict=True) if has]
+    needed = [] if op.gradient is None else [each.name for each in op.gradient.inputs]
+    if not all(has_gradient_kernel(request, each.name) for each in given if each.kind == "float"):
+        needed += [each.name for each in given]
+    places = {each.name: op.inputs.index(each) for each in given}
+    places |= {name: place for place, name in enumerate(request.results, len(op.inputs))}
+    statistics = [place for place, name in enumerate(request.results) if op.result(name) in op.statistics]
+    return {name: place for name, place in places.items() if name in needed}, statistics
 
 
 def _backward(ctx: Any, *upstreams: Any) -> tuple[Any, ...]:
     request, scalars, op = ctx.call.request, ctx.call.scalars, ctx.call.request.op
-    pairs = zip(request.results, upstreams, strict=True)
-    given = {name: each for name, each in pairs if each is not None and op.result(name) not in op.statistics}
-    known = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-    wanted = [each.name for each, needs in zip(op.inputs, ctx.needs_input_grad[1:], strict=True) if needs and given]
-    with_upstreams = known | {"d" + name: each for name, each in given.items()}
-    by_kernel = {name: ctx.described[name] for name in wanted if has_gradient_kernel(request, name)}
+    outputs, known = [each.name for each in op.outputs], dict(zip(ctx.places, ctx.saved_tensors, strict=True))
+    given = {
+        name: each
+        for name, each in zip(request.results, upstreams, strict=True)
+        if each is not None and name in outputs
+    }
+    wanted = {
+        op.inputs[place].name: ctx.described[place]
+        for place, needs in enumerate(ctx.needs_input_grad[1:])
+        if needs and given
+    }
+    by_kernel = {name: each for name, each in wanted.items() if has_gradient_kernel(request, name)}
+    upstreams_by_name = {"d" + name: each for name, each in given.items()}
     gradients = (
-        input_gradients(launch.FRAMEWORK, differentiable, request, scalars, with_upstreams, by_kernel)
+        input_gradients(launch.FRAMEWORK, differentiable, request, scalars, known | upstreams_by_name, by_kernel)
         if by_kernel
         else {}
     )
@@ -112,11 +133,11 @@ def _backward(ctx: Any, *upstreams: Any) -> tuple[Any, ...]:
     return None, *[gradients.get(each.name) for each in op.inputs]
 
 
-class _Eager(torch.autograd.Function):
+class Eager(torch.autograd.Function):
     """Several times quicker to apply than a Function with `setup_context`."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *inputs: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Tensor, ...]:
         results = operators.compute(call.request, call.scalars, inputs)
         ctx.set_materialize_grads(False)
         _save(ctx, call, inputs, results)
@@ -131,7 +152,7 @@ class _Transformable(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: _Call, *inputs: Any) -> tuple[Tensor, ...]:
+    def forward(call: Call, *inputs: Any) -> tuple[Tensor, ...]:
         return tuple(operators.compute(call.request, call.scalars, inputs))
 
     @staticmethod

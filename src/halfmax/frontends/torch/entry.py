@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from halfmax.core import arguments, loss_arguments
 from halfmax.core.arguments import FORMAT_NAMES, format_name
 from halfmax.core.declaration import Op, Request
 from halfmax.core.scalars import Scalars
-from halfmax.frontends.requests import as_arrays, cached_request, checked_request, plain_axis
+from halfmax.frontends.requests import as_arrays, cached_request, checked_request, need_conversion, plain_axis
 from halfmax.frontends.torch import launch, operators, private
-from halfmax.frontends.torch.autograd import differentiable, wants_gradient
+from halfmax.frontends.torch.autograd import Call, Eager, differentiable, wants_gradient
 from halfmax.frontends.torch.launch import FRAMEWORK
 
 __all__ = ["FRAMEWORK"]
@@ -33,25 +34,43 @@ def apply(
     keepdims: bool = False,
     options: tuple[int, ...] = (),
 ) -> Sequence[Tensor]:
-    tensors, dtype = as_arrays(_SELF, op, inputs, dtype, out)
     if type(axis) is not int and axis is not None:
         axis = plain_axis(axis)
     if dtype is not None:
         dtype = format_name(dtype, "dtype")
-    elif (
-        out is None
-        and not tensors[0].is_cpu
-        and op.gradient is not None
-        and op.result_shapes is None
-        and _autocast_widens(tensors)
-    ):
-        dtype = "float32"
+    # A shortcut for the usual call, which on small tensors is otherwise most of the time.
+    layouts = private.plain_cpu_layouts(inputs) if out is None else None
+    call = layouts and _plain_call(op, layouts, axis, scalars, results, dtype, keepdims, options)
+    if call:
+        if wants_gradient(inputs):
+            return Eager.apply(Call(call[0], scalars), *inputs)
+        return (
+            launch.on_cpu(call[0], scalars, call[1], inputs, None)
+            if call[1]
+            else launch.by_kernel(call[0], scalars, inputs)
+        )
+
+    tensors, dtype = as_arrays(_SELF, op, inputs, dtype, out)
     if out is not None:
         _check_out(out, tensors)
+    elif dtype is None and op.gradient is not None and op.result_shapes is None and _autocast_widens(tensors):
+        dtype = "float32"
     check = cached_request if private.is_eager() else checked_request
     *described, described_out = [None if each is None else (each.shape, each.dtype) for each in (*tensors, out)]
     request = check(op, tuple(described), axis, scalars, results, dtype, described_out, keepdims, options)
     return differentiable(request, scalars, tensors) if out is None else [_write(request, scalars, tensors, out)]
+
+
+@lru_cache(maxsize=4096)
+def _plain_call(
+    op: Op, layouts: Any, axis: Any, scalars: Scalars, results: Any, dtype: Any, keepdims: bool, options: Any
+) -> Any:
+    """The request, and its plan if the kernel can run with no further check. None if the inputs need converting."""
+    if need_conversion(op, [each and each[2] for each in layouts]):
+        return None
+    request = checked_request(op, layouts, axis, scalars, results, dtype, None, keepdims, options)
+    has_index = any([each and operand.kind == "index" for operand, each in zip(op.inputs, layouts, strict=True)])
+    return request, None if has_index or callable(op.kernel) else launch.cpu_plan(request, layouts, None)
 
 
 def as_floats(values: Any, argument: str, first: Any) -> Tensor:
@@ -106,7 +125,7 @@ def _autocast_widens(tensors: Sequence[Any]) -> bool:
         tensors[0].device.type,
         any([each is not None and each.dtype == torch.float64 for each in tensors]),
     )
-    return device != "meta" and not is_double and torch.is_autocast_enabled(device)
+    return device not in ("cpu", "meta") and not is_double and torch.is_autocast_enabled(device)
 
 
 def _check_beside(tensor: Tensor, argument: str, first: Any) -> None:

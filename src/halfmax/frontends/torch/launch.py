@@ -100,18 +100,20 @@ def _in_numpys_terms(shape: Any, strides: tuple[int, ...], dtype: Any) -> tuple[
 
 
 def on_cpu(request: Request, scalars: Scalars, planned: Any, inputs: Sequence[Any], out: Tensor | None) -> list[Tensor]:
-    (plan, layouts), first = planned, inputs[0]
-    results = (
-        [out]
-        if out is not None
-        else [
-            torch.empty_like(first) if each is None else first.new_empty_strided(each[0], each[1], dtype=each[2])
-            for each in layouts
-        ]
-    )
+    (plan, layouts), first, results, addresses = planned, inputs[0], [], []
+    for each in layouts:
+        if out is not None:
+            results.append(out)
+        else:
+            results.append(
+                torch.empty_like(first) if each is None else first.new_empty_strided(*each[:2], dtype=each[2])
+            )
     if plan is None:
         return _filled_by_formula(request, scalars, inputs, results)
-    run(plan, pack_scalars(scalars), *[each.data_ptr() for each in (*inputs, *results) if each is not None])
+    for each in (*inputs, *results):
+        if each is not None:
+            addresses.append(each.data_ptr())
+    run(plan, pack_scalars(scalars), *addresses)
     return results
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,26 @@ def is_eager() -> bool:
 
 def is_plain(tensor: Any) -> bool:
     """Whether a kernel can read this tensor through its pointer and strides."""
-    return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not (tensor.is_neg() or _is_zero_tensor(tensor))
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and _has_storage(tensor)
+        and not (tensor.is_neg() or _is_zero_tensor(tensor) or tensor.is_nested)
+    )
+
+
+def plain_cpu_layouts(inputs: Sequence[Any]) -> tuple[Any, ...] | None:
+    """Each input's shape, strides and dtype, if all are plain CPU tensors or None, and nothing is watching."""
+    if not is_eager() or is_in_forward_mode():
+        return None
+    layouts: tuple[Any, ...] = ()
+    for each in inputs:
+        if each is None:
+            layouts += (None,)
+        elif is_plain(each) and each.is_cpu:
+            layouts += ((each.shape, each.stride(), each.dtype),)
+        else:
+            return None
+    return layouts
 
 
 def is_in_forward_mode() -> bool:

@@ -100,10 +100,9 @@ class _Gradient(torch.autograd.Function):
         def locally(inner: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
             return launch.unchecked(inner, *shards.local(inner, scalars, inputs))
 
-        dtype = str(logits.dtype).removeprefix("torch.")
         if logits.numel() == 0:
             return torch.empty_like(logits)
-        wanted = {"logits": (logits.shape, dtype)}
+        wanted = {"logits": (logits.shape, logits.dtype)}
         return input_gradients(launch.FRAMEWORK, partial(_through, locally), request, scalars, known, wanted)["logits"]
 
     @staticmethod
