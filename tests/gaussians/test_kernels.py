@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cpu.test_targets import beside_a_guard_page
 from gaussians import scenes
 from gaussians.scenes import COMPUTES, assert_chi2_close, assert_close, assert_follows_reference, mixture, observed
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_bits
+from support import assert_same_bits, beside_a_guard_page
 
 from halfmax import gaussians
 from halfmax.backends.cpu.jit.machine_code import assembly

@@ -103,3 +103,15 @@ def test_a_bad_jacobian(jacobian, message):
     truth, data, _ = star(2, 1.3, 100, 0)
     with pytest.raises(ValueError, match=message):
         gaussians.half_precision_shift(*unpacked(truth)[:3], data, 1.0, jacobian=jacobian, origin=ORIGIN)
+
+
+@pytest.mark.parametrize("unit", [2.0**-200, 2.0**200])
+def test_the_shift_does_not_depend_on_the_units(unit):
+    parameters, data, _ = star(1.5, 1.2, 1000, 0)
+    flux, mean, cov, _ = unpacked(parameters)
+    plain, scaled = (
+        gaussians.half_precision_shift(flux * each, mean, cov, data * each, 1 / each, origin=ORIGIN, jacobian=JACOBIAN)
+        for each in (1.0, unit)
+    )
+    assert scaled.bound == pytest.approx(plain.bound, rel=1e-6)
+    np.testing.assert_allclose(scaled.parameters, plain.parameters, atol=0.01 * plain.bound)

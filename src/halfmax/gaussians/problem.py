@@ -102,10 +102,8 @@ def as_problem(arrays: Mapping[str, Any], shape: Any, options: Options, broadcas
     leading, own = _checked_shapes(shapes, None if "data" in arrays else _image_shape(shape))
     images, flat = math.prod(leading), {}
     for name, found in shapes:
-        is_whole = found == leading + own[name]
-        flat[name] = (arrays[name] if is_whole else broadcast(arrays[name], leading + own[name])).reshape(
-            images, *own[name]
-        )
+        whole = leading + own[name]
+        flat[name] = (arrays[name] if found == whole else broadcast(arrays[name], whole)).reshape(images, *own[name])
     height, width = own["data"]
     return Problem(options, leading, height, width, **flat)
 

@@ -51,14 +51,11 @@ def half_precision_shift(
     options = checked_options(pixel, cutoff, "float32")
     problem = numpy_problem({name: _off_device(each) for name, each in given.items()}, None, options)
     shape, settings = (problem.height, problem.width), dict(origin=origin, pixel=pixel, cutoff=cutoff)
-    single, half = (
-        [
-            _off_device(each)
-            for each in chi2(flux, mean, cov, data, ierr, background=background, compute=compute, **settings)[1:]
-        ]
-        for compute in _COMPUTES
-    )
-    exact, rounded = (_off_device(render(flux, mean, cov, shape, compute=each, **settings)) for each in _COMPUTES)
+    arguments = flux, mean, cov, data, ierr
+    results = (chi2(*arguments, background=background, compute=each, **settings) for each in _COMPUTES)
+    single, half = (list(map(_off_device, each[1:])) for each in results)
+    fluxes = problem.restored(problem.flux)
+    exact, rounded = (_wide_render(fluxes, mean, cov, shape, compute=each, **settings) for each in _COMPUTES)
     # In sigmas, a parameter's shift is the weighted error's dot product with a unit vector, so at most its norm.
     error = problem.ierr.reshape(*problem.leading, *shape).astype(np.float64) * (rounded - exact)
     bound = np.sqrt((error**2).sum((-2, -1)))
@@ -69,6 +66,12 @@ def half_precision_shift(
     pull = sum(np.tensordot(slope, (b - a) / 2, a.ndim) for slope, a, b in zip(slopes, single, half, strict=True))
     covariance = _inverse(_information(problem, slopes))
     return Shift(bound, -(covariance @ pull) / np.sqrt(np.diag(covariance)))
+
+
+def _wide_render(flux: Array, *others: Any, **options: Any) -> Array:
+    """`render` in float64, by way of a total flux near 1, so that any units fit float32."""
+    unit = np.ldexp(0.5, np.frexp(abs(flux).sum(-1, keepdims=True))[1])
+    return _off_device(render(flux / unit, *others, **options)) * unit[..., None]
 
 
 def _off_device(values: Any) -> Any:
@@ -102,9 +105,8 @@ def _information(problem: Problem, slopes: list[Array]) -> Array:
     for image in range(images):
         rows = np.empty((count, problem.height * problem.width))
         for parameter, row in enumerate(rows):
-            row[:] = (
-                problem.ierr[image] * _d_model(problem, image, *(each[parameter, image] for each in flat))
-            ).ravel()
+            d_model = _d_model(problem, image, *(each[parameter, image] for each in flat))
+            row[:] = (problem.ierr[image] * d_model).ravel()
         information += rows @ rows.T
     return information
 
@@ -114,7 +116,7 @@ def _d_model(problem: Problem, image: int, d_flux: Array, d_mean: Array, d_cov: 
 
     def drawn(chosen: Array, flux: Array, mean: Array, cov: Array) -> Array:
         shape, settings = (problem.height, problem.width), problem.options._asdict()
-        return render(flux[chosen], mean[chosen], cov[chosen], shape, **settings).astype(np.float64)
+        return _wide_render(flux[chosen], mean[chosen], cov[chosen], shape, **settings)
 
     result = drawn(d_flux != 0, d_flux, mean, cov) + d_background
     inverse = np.linalg.inv(cov)

@@ -13,9 +13,8 @@ from torch import Tensor
 from halfmax.backends.cpu.runtime.interface import Plan
 from halfmax.backends.cpu.runtime.thread_pool import word_at
 from halfmax.core.arguments import not_real, refuse_masked_array
-from halfmax.core.extras import import_extra
 from halfmax.core.formats import Array
-from halfmax.frontends.torch.launch import run
+from halfmax.frontends.torch.launch import has_kernels, run
 from halfmax.gaussians import units
 from halfmax.gaussians.cpu.launch import Cpu
 from halfmax.gaussians.faults import explain
@@ -97,17 +96,16 @@ def _tensor(values: Any, name: str, device: Any) -> Tensor:
 
 
 def _compute(function: Callable[..., Sequence[Any]], problem: Problem, *more: Tensor) -> tuple[Tensor, ...]:
-    """Call one of the functions in `units` with the back end for the problem's device."""
-    return (_on_gpu if problem.flux.is_cuda else _on_cpu)(function, problem, *more)
+    """Call one of the functions in `units` on the problem's device, or on the CPU if Triton cannot run there."""
+    return (_on_gpu if problem.flux.is_cuda and has_kernels(problem.flux) else _on_cpu)(function, problem, *more)
 
 
 def _on_cpu(function: Callable[..., Sequence[Any]], problem: Problem, *more: Tensor) -> tuple[Tensor, ...]:
     results = function(Cpu(torch.get_num_threads, _run_on_team), np, _mapped(as_numpy, problem), *map(as_numpy, more))
-    return tuple(map(torch.from_numpy, results))
+    return tuple([torch.from_numpy(each).to(problem.flux.device) for each in results])
 
 
 def _on_gpu(function: Callable[..., Sequence[Any]], problem: Problem, *more: Tensor) -> tuple[Tensor, ...]:
-    import_extra("triton", "gpu")
     from halfmax.gaussians.gpu.launch import Gpu
 
     with torch.cuda.device_of(problem.flux):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from halfmax.backends.cpu.runtime.interface import record_struct
 
 BAND_ROWS = 128
-"""Limits how many float32 additions one lane does in a row, and so their rounding error."""
+"""Limits how many float32 additions one lane does in sequence, and so their rounding error."""
 BLOCK_ROWS = 2
 """The rows that the inner loops take at once. Pieces are padded, so that a block can start at their last row."""
 MAX_TILE_COLUMNS = 2048
@@ -81,9 +81,6 @@ class Source(NamedTuple):
     image_stride: int
     row_stride: int
     column_stride: int
-
-
-WEIGHTS_SOURCE, DATA_SOURCE = range(2)
 
 
 class Box(NamedTuple):

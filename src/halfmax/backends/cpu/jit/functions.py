@@ -4,7 +4,6 @@
 types and lowers them, so the whole kernel is optimised once, for any target.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -142,7 +141,3 @@ class FunctionType(types.Callable, types.Dummy):
 
 
 register_model(FunctionType)(models.OpaqueModel)
-
-
-def parameter_count(function: Function) -> int:
-    return len(inspect.signature(function.definition).parameters)

@@ -12,7 +12,7 @@ from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
 from halfmax.backends.cpu.jit.calls import call_kernel
-from halfmax.backends.cpu.jit.functions import CONTEXT, Kernel, parameter_count
+from halfmax.backends.cpu.jit.functions import CONTEXT, Kernel
 from halfmax.backends.cpu.jit.pipeline import Unoptimised
 from halfmax.backends.cpu.jit.recipe import Recipe
 from halfmax.backends.cpu.jit.statics import Static
@@ -68,7 +68,7 @@ def _without_debug_settings() -> Iterator[None]:
 
 
 def _export(module: Any, entry: Kernel, config: Any) -> Any:
-    count = parameter_count(entry) - 1
+    count = entry.definition.__code__.co_argcount - 1
     compiled = entry.compiled((Static(config), *[types.int64] * count))
     function = ir.Function(module, ir.FunctionType(WORD, [WORD] * count), entry.definition.__name__)
     # Align the stack: a spilled vector that straddles two pages makes a whole kernel up to 1.8 times slower.

@@ -95,10 +95,7 @@ def store(builder: Builder, destination: Value, index: Value, count: Value, valu
             _store_vector(builder, bits, pointer)
         with partial:
             if lanes.target.is_avx512:
-                name, active = (
-                    f"llvm.masked.store.{suffix(bits.type)}.p0",
-                    lanes_below(builder, lanes, count.ir),
-                )
+                name, active = f"llvm.masked.store.{suffix(bits.type)}.p0", lanes_below(builder, lanes, count.ir)
                 call(builder, name, ir.VoidType(), bits, _as_bytes(builder, pointer), I32(1), active)
             else:
                 _store_in_pieces(builder, bits, pointer, count.ir)

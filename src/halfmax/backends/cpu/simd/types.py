@@ -71,15 +71,11 @@ class FlagsType(LanesType):
 class StreamType(types.Type):
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        super().__init__("_".join(map(str, ("stream", *storage))))
+        super().__init__("_".join(map(str, (type(self).__name__, *storage))))
 
 
-class CrossedType(types.Type):
+class CrossedType(StreamType):
     """One stream for each lane, a fixed distance apart. A load transposes four elements of each into four vectors."""
-
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
-        super().__init__("_".join(map(str, ("crossed", *storage))))
 
 
 register_model(CrossedType)(lambda manager, rows: models.PrimitiveModel(manager, rows, ir.ArrayType(WORD, 2)))

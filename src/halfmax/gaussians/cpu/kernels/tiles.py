@@ -13,17 +13,10 @@ from halfmax.backends.cpu.simd.system import call_address, write_word
 from halfmax.gaussians.cpu.kernels.config import Config
 from halfmax.gaussians.cpu.kernels.model import Tile, paint
 from halfmax.gaussians.cpu.kernels.records import Image, piece_at, source_at
-from halfmax.gaussians.cpu.layout import (
-    BAND_ROWS,
-    BLOCK_ROWS,
-    DATA_SOURCE,
-    MODEL_AT,
-    PULL_BACK,
-    RENDER,
-    WEIGHTS_SOURCE,
-    Args,
-    Piece,
-)
+from halfmax.gaussians.cpu.layout import BAND_ROWS, BLOCK_ROWS, MODEL_AT, PULL_BACK, RENDER, Args, Piece
+
+WEIGHTS_SOURCE, DATA_SOURCE = range(2)
+"""The order of the `Source` records."""
 
 
 @kernel
