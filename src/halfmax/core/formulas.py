@@ -5,10 +5,12 @@ derivatives keep the kernels' special values, but not their error bounds.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from halfmax.core import shapes
+from halfmax.core.arguments import Shape
 from halfmax.core.declaration import Formula, Op, Request
 from halfmax.core.scalars import Scalars
 
@@ -33,6 +35,36 @@ class Framework(NamedTuple):
     vjp: Any
 
 
+class _Signature(NamedTuple):
+    """What follows from a request and its inputs' shapes and dtypes."""
+
+    shape: Shape
+    is_double: bool
+    results: list[tuple[str, Shape, str, tuple[int, ...]]]
+    """Each one's name, aligned shape and format, and the axes that the caller does not see."""
+
+
+def _described(inputs: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple([None if each is None else (each.shape, each.dtype) for each in inputs])
+
+
+def _signature(request: Request, described: tuple[Any, ...]) -> _Signature:
+    input_shapes, dtypes = ([None if each is None else each[field] for each in described] for field in (0, 1))
+    formats = [str(dtype) for operand, dtype in zip(request.op.inputs, dtypes, strict=True) if operand.per == "element"]
+    is_double = request.needs_float64 or any([name.endswith(("float64", "f8")) for name in (request.dtype, *formats)])
+    declared = [each.name for each in request.op.outputs + request.op.statistics]
+    known = request._replace(results=tuple([name for name in request.results if name in declared]))
+    results = [
+        (name, shape, shapes.result_format(request, name, dtypes), shapes.dropped_axes(request, name, len(shape)))
+        for name, shape in shapes.result_shapes(known, input_shapes).items()
+    ]
+    return _Signature(shapes.full_shape(request.op, input_shapes, request.axes), is_double, results)
+
+
+_cached_signature = lru_cache(maxsize=4096)(_signature)
+"""For ops that run as kernels, whose sizes are never symbolic."""
+
+
 class Rows:
     """The first argument of every formula: the call's rows, and the operations along them."""
 
@@ -41,15 +73,9 @@ class Rows:
     ) -> None:
         self.framework, self.xp, self.request, self.scalars = framework, framework.xp, request, scalars
         self.inputs, self.run, self.where = inputs, run, inputs.get("where")
-        self.shape = shapes.full_shape(request.op, shapes.shapes_of(list(inputs.values())), request.axes)
-        self.widest = framework.widest(inputs[request.op.inputs[0].name])
-        formats = [
-            inputs[each.name].dtype
-            for each in request.op.inputs
-            if each.per == "element" and inputs[each.name] is not None
-        ]
-        is_double = request.needs_float64 or request.dtype == "float64" or self.xp.float64 in formats
-        self.dtype = self.widest if is_double else self.xp.float32
+        self.signature = (_signature if run is None else _cached_signature)(request, _described(inputs.values()))
+        self.shape, self.widest = self.signature.shape, framework.widest(inputs[request.op.inputs[0].name])
+        self.dtype = self.widest if self.signature.is_double else self.xp.float32
         """The format of the arithmetic."""
 
     def uses(self, scalar: str) -> bool:
@@ -110,14 +136,12 @@ def evaluate(
     named = {operand.name: each for operand, each in zip(op.inputs, shapes.aligned(request, inputs), strict=True)}
     rows = Rows(framework, request, scalars, named, run)
     values = (op.kernel if run is not None and callable(op.kernel) else op.formula)(rows, **named)
-    dtypes, results = [None if each is None else each.dtype for each in inputs], []
-    for name, shape in shapes.result_shapes(request, shapes.shapes_of(inputs)).items():
+    results = []
+    for name, shape, dtype, dropped in rows.signature.results:
         # Formulas may skip the statistics, since their gradients start again from the inputs.
         value = values[name] if name in values else xp.zeros_like(framework.arange(1, inputs[0])[0])
-        dtype = getattr(xp, shapes.result_format(request, name, dtypes))
-        value = framework.cast(value * scalars.alpha if rows.uses("alpha") else value, dtype)
-        value = value if tuple(value.shape) == shape else xp.broadcast_to(value, shape)
-        results.append(shapes.squeezed(value, shapes.dropped_axes(request, name, len(shape))))
+        value = framework.cast(value * scalars.alpha if rows.uses("alpha") else value, getattr(xp, dtype))
+        results.append(shapes.squeezed(value if value.shape == shape else xp.broadcast_to(value, shape), dropped))
     return results
 
 

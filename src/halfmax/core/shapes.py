@@ -33,16 +33,18 @@ def with_axes(values: Sequence[Any], missing: tuple[int, ...], filler: Any) -> t
 
 
 def expanded(array: Any, missing: tuple[int, ...]) -> Any:
-    return array[with_axes([slice(None)] * array.ndim, missing, None)] if missing else array
+    """A view with new axes of size 1."""
+    return array.reshape(with_axes(array.shape, missing, 1)) if missing else array
 
 
 def aligned(request: Request, inputs: Sequence[Any]) -> list[Any]:
     """Views of the inputs, of any library, with one rank. An input that the call lacks stays None."""
+    arrays, operands = list(inputs), request.op.inputs
     rank = rank_of(request.op, [None if each is None else each.ndim for each in inputs])
-    return [
-        None if each is None else expanded(each, missing_axes(operand, each.ndim, rank, request.axes))
-        for operand, each in zip(request.op.inputs, inputs, strict=True)
-    ]
+    for place, each in enumerate(inputs):
+        if each is not None and each.ndim < rank:
+            arrays[place] = expanded(each, missing_axes(operands[place], each.ndim, rank, request.axes))
+    return arrays
 
 
 def aligned_shapes(op: Op, input_shapes: Sequence[Shape | None], axes: tuple[int, ...]) -> dict[str, Shape]:

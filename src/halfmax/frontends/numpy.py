@@ -1,20 +1,20 @@
 """The front end for NumPy arrays, and for anything that NumPy turns into one."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import compress, repeat, starmap
+from typing import Any
 
 import numpy as np
 
 from halfmax.backends.cpu.plan import pack_scalars
-from halfmax.backends.cpu.runtime.interface import Plan
 from halfmax.backends.cpu.runtime.launch import run_on_arrays
 from halfmax.core import arguments, formulas, loss_arguments
 from halfmax.core.declaration import Op, Request
 from halfmax.core.formats import KERNEL_FORMATS, Array, require_format
 from halfmax.core.scalars import Scalars
-from halfmax.frontends.layouts import Layout, plan_for_cpu
+from halfmax.frontends.layouts import plan_for_cpu
 from halfmax.frontends.requests import as_arrays, checked_request, need_conversion, plain_axis
 
 FRAMEWORK = formulas.Framework(
@@ -35,13 +35,8 @@ _OVERLAP_EFFORT = 10_000
 _SELF = sys.modules[__name__]
 
 
-class _Call(NamedTuple):
-    """All that follows from a call's arguments, apart from where its arrays lie."""
-
-    request: Request
-    packed_scalars: bytes
-    plan: Plan | None
-    results: list[Layout]
+_Launcher = Callable[[Sequence[Any], Array | None], list[Array]]
+"""Takes the inputs and `out`. It holds all that follows from a call's arguments, apart from where its arrays lie."""
 
 
 def apply(
@@ -61,11 +56,11 @@ def apply(
     if dtype is not None:
         dtype = require_format(dtype, "dtype", KERNEL_FORMATS).name
     out_layout = None if out is None else _layout_of_out(out)
-    call = _checked_call(op, _layouts(inputs), axis, scalars, results, dtype, out_layout, keepdims, options)
-    if call is None:
+    launch = _checked_launcher(op, _layouts(inputs), axis, scalars, results, dtype, out_layout, keepdims, options)
+    if launch is None:
         arrays, dtype = as_arrays(_SELF, op, inputs, dtype, out)
         return apply(op, tuple(arrays), axis, scalars, results, dtype, out, keepdims, options)
-    values = _launch(call, scalars, inputs, out)
+    values = launch(inputs, out)
     return values if out is not None or values[0].ndim else [each[()] for each in values]
 
 
@@ -116,45 +111,55 @@ def _layout_of_out(out: Any) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=4096)
-def _checked_call(
+def _checked_launcher(
     op: Op, inputs: Any, axis: Any, scalars: Scalars, results: Any, dtype: Any, out: Any, keepdims: bool, options: Any
-) -> _Call | None:
+) -> _Launcher | None:
     """None if the inputs must be converted first."""
     if inputs is None or need_conversion(op, [each and each[2] for each in inputs]):
         return None
     request = checked_request(op, inputs, axis, scalars, results, dtype, out, keepdims, options)
-    return _Call(request, pack_scalars(scalars), *_planned(request, inputs, out))
+    return _launcher(request, scalars, inputs, out)
 
 
 _planned = lru_cache(maxsize=4096)(plan_for_cpu)
+"""Apart from the launchers, since a new temperature needs a new launcher but no new plan."""
+
+
+@lru_cache(maxsize=4096)
+def _launcher(request: Request, scalars: Scalars, layouts: Any, out_layout: Any) -> _Launcher:
+    plan, results = _planned(request, layouts, out_layout)
+    packed_scalars, new_results = (
+        pack_scalars(scalars),
+        [(shape, dtype, None, 0, strides) for shape, strides, dtype in results],
+    )
+
+    def by_kernel(inputs: Sequence[Any], out: Array | None) -> list[Array]:
+        given: Any = compress(inputs, layouts)
+        if out is None:
+            results = [*starmap(np.ndarray, new_results)]
+        else:
+            given, results = map(_apart_from, repeat(out), given), [out]
+        run_on_arrays(plan, packed_scalars, *given, *results)  # type: ignore[arg-type]
+        return results
+
+    @np.errstate(all="ignore")
+    def by_formula(inputs: Sequence[Any], out: Array | None) -> list[Array]:
+        """For an op that is made of others, an empty input, or a call that the op's planner declined."""
+        if callable(request.op.kernel):
+            return formulas.evaluate(FRAMEWORK, request, scalars, inputs, _run)
+        results = [*starmap(np.ndarray, new_results)] if out is None else [out]
+        if any(each.size for each in results):
+            for result, value in zip(results, formulas.evaluate(FRAMEWORK, request, scalars, inputs), strict=True):
+                result[...] = value
+        return results
+
+    return by_formula if plan is None else by_kernel
 
 
 def _run(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Array]:
     """Launch a call that an op makes to another, and which so needs no checks."""
     arrays = [None if each is None else np.asarray(each) for each in inputs]
-    return _launch(
-        _Call(request, pack_scalars(scalars), *_planned(request, _layouts(arrays), None)), scalars, arrays, None
-    )
-
-
-def _launch(call: _Call, scalars: Scalars, inputs: Sequence[Any], out: Array | None) -> list[Array]:
-    request, packed_scalars, plan, layouts = call
-    if plan is None and callable(request.op.kernel):
-        with np.errstate(all="ignore"):
-            return formulas.evaluate(FRAMEWORK, request, scalars, inputs, _run)
-    given, results = [], []
-    for each in inputs:
-        if each is not None:
-            given.append(each if out is None else _apart_from(out, each))
-    for shape, strides, dtype in layouts:
-        results.append(np.ndarray(shape, dtype, None, 0, strides) if out is None else out)
-    if plan is not None:
-        run_on_arrays(plan, packed_scalars, *given, *results)
-    elif any(each.size for each in results):  # Rows of length 0, or a call that the op's planner declined.
-        with np.errstate(all="ignore"):
-            for result, value in zip(results, formulas.evaluate(FRAMEWORK, request, scalars, inputs), strict=True):
-                result[...] = value
-    return results
+    return _launcher(request, scalars, _layouts(arrays), None)(arrays, None)
 
 
 def _apart_from(out: Array, array: Array) -> Array:

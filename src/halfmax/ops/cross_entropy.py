@@ -203,7 +203,7 @@ def _cross_entropy(rows: Rows, logits: Any, soft: Any, weight: Any, index: Any) 
     values = rows.call(
         ROW_LOSSES_WITH_CROSS if has_cross else ROW_LOSSES,
         (*wanted, *statistics),
-        format_name(dtype, "dtype"),
+        "float32" if dtype == xp.float32 else "float64",
         logits=logits,
         soft=soft,
         weight=factors.kernel_weight if has_cross else None,
@@ -217,10 +217,11 @@ def _cross_entropy(rows: Rows, logits: Any, soft: Any, weight: Any, index: Any) 
         halves = share * xp.where((share == 0) & (halves == -math.inf), 0.0, halves) + wide.get("half_cross", 0.0)
     # The mean of huge losses may be finite where their sum is not, so they are scaled down before they are added.
     shrink = 1 / max(factors.row_count, 1) if output == "mean_loss" else 1.0
-    halves = halves * (factors.of_weights * shrink)
+    losses = halves * (-2 * shrink) if weight is None else halves * (factors.of_weights * shrink) * -2
     if rows.uses("z_loss"):
-        halves = halves - ((scalars.z_loss * factors.of_z_loss * shrink / 2) ** 0.5 * wide["logsumexp"]) ** 2
-    return {**values, output: 0.0 - rows.framework.sum(halves, factors.summed_axes) / (factors.count * (shrink / 2))}
+        losses = losses + ((scalars.z_loss * factors.of_z_loss * shrink) ** 0.5 * wide["logsumexp"]) ** 2
+    total = losses + 0.0 if output == "row_loss" else rows.framework.sum(losses, factors.summed_axes)  # Never -0.
+    return {**values, output: total / (factors.count * shrink) if output == "mean_loss" else total}
 
 
 def _gradient_by_kernel(rows: Rows, logits: Any, soft: Any, weight: Any, index: Any, **saved: Any) -> dict[str, Any]:
@@ -230,13 +231,10 @@ def _gradient_by_kernel(rows: Rows, logits: Any, soft: Any, weight: Any, index: 
     factors = _Factors(rows, output, weight, index, dtype)
     upstream = cast(saved["d" + output], rows.widest) / factors.count
 
-    # Each upstream gradient of the kernel is `upstream` times the two numbers here.
-    slopes = {"dcross": (-factors.of_weights, 1.0)} if has_cross else {}
+    # Each upstream gradient of the kernel is `upstream` times the one or two factors here.
+    slopes = {"dcross": (-factors.of_weights, None)} if has_cross else {}
     if index is not None:
-        slopes["dlog_prob"] = (
-            -factors.of_weights * scalars.confidence,
-            1.0 if weight is None else factors.target_weight,
-        )
+        slopes["dlog_prob"] = (-factors.of_weights * scalars.confidence, factors.target_weight)
     if rows.uses("z_loss"):
         logsumexp = cast(saved["row_max"], rows.widest) + xp.log1p(cast(saved["rest"], rows.widest))
         slopes["dlogsumexp"] = (2 * scalars.z_loss * factors.of_z_loss, logsumexp)
@@ -245,10 +243,12 @@ def _gradient_by_kernel(rows: Rows, logits: Any, soft: Any, weight: Any, index: 
         # Such a product may overflow where the gradient does not. The excess over 2**120 (in float32) becomes a gain.
         largest = float(xp.finfo(dtype).max)
         small = largest ** (-40 / 128)
-        excess = sum([abs(a * small) * abs(b * small) * abs(upstream * small) for a, b in slopes.values()])
+        excess = sum(
+            [abs(a * small) * abs((1 if b is None else b) * small) * abs(upstream * small) for a, b in slopes.values()]
+        )
         inputs["gain"] = cast(xp.where(excess > 1, xp.clip(excess, 1.0, largest), 1.0), dtype)
         upstream = upstream / inputs["gain"]
-    inputs |= {name: cast(upstream * a * b, dtype) for name, (a, b) in slopes.items()}
+    inputs |= {name: cast(upstream * a if b is None else upstream * a * b, dtype) for name, (a, b) in slopes.items()}
     inputs |= {"logits": logits, "soft": soft, "weight": factors.kernel_weight if has_cross else None, "index": index}
     return rows.call(ROW_LOSSES_GRADIENT, ("dlogits",), rows.request.dtype, **inputs)
 

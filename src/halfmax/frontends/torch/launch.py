@@ -23,7 +23,7 @@ from halfmax.frontends.torch import private
 
 FRAMEWORK = formulas.Framework(
     xp=torch,
-    cast=lambda values, dtype: values if values.dtype == dtype else values.to(dtype),
+    cast=lambda values, dtype: values if values.dtype == dtype else values.to(dtype=dtype),
     # To PyTorch, no axes means all of them.
     sum=lambda values, axes: values.sum(axes, keepdim=True) if axes else values,
     max=lambda values, axes: values.amax(axes, keepdim=True) if axes else values,
