@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import compress, repeat, starmap
+from itertools import starmap
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -127,19 +128,22 @@ _planned = lru_cache(maxsize=4096)(plan_for_cpu)
 
 @lru_cache(maxsize=4096)
 def _launcher(request: Request, scalars: Scalars, layouts: Any, out_layout: Any) -> _Launcher:
+    plan: Any
     plan, results = _planned(request, layouts, out_layout)
     packed_scalars, new_results = (
         pack_scalars(scalars),
         [(shape, dtype, None, 0, strides) for shape, strides, dtype in results],
     )
 
+    places = [place for place, each in enumerate(layouts) if each]
+    given = itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
+
     def by_kernel(inputs: Sequence[Any], out: Array | None) -> list[Array]:
-        given: Any = compress(inputs, layouts)
-        if out is None:
-            results = [*starmap(np.ndarray, new_results)]
-        else:
-            given, results = map(_apart_from, repeat(out), given), [out]
-        run_on_arrays(plan, packed_scalars, *given, *results)  # type: ignore[arg-type]
+        if out is not None:
+            run_on_arrays(plan, packed_scalars, *[_apart_from(out, each) for each in given(inputs)], out)
+            return [out]
+        results = [np.ndarray(*new_results[0])] if len(new_results) == 1 else [*starmap(np.ndarray, new_results)]
+        run_on_arrays(plan, packed_scalars, *given(inputs), *results)
         return results
 
     @np.errstate(all="ignore")

@@ -187,7 +187,7 @@ class _Factors:
             picked = framework.take_along_axis(weight, xp.clip(index, 0, weight.shape[axis] - 1), axis)
             shares = self.target_weight = xp.where(shares, picked, 0.0)
         if output == "mean_loss":
-            self.count = framework.cast(framework.sum(shares, self.summed_axes), rows.widest)
+            self.count = framework.sum(shares, self.summed_axes)
             self.of_weights, self.of_z_loss = 1.0, 1 / self.of_weights
 
 
@@ -221,7 +221,7 @@ def _cross_entropy(rows: Rows, logits: Any, soft: Any, weight: Any, index: Any) 
     if rows.uses("z_loss"):
         losses = losses + ((scalars.z_loss * factors.of_z_loss * shrink) ** 0.5 * wide["logsumexp"]) ** 2
     total = losses + 0.0 if output == "row_loss" else rows.framework.sum(losses, factors.summed_axes)  # Never -0.
-    return {**values, output: total / (factors.count * shrink) if output == "mean_loss" else total}
+    return {**values, output: total / factors.count / shrink if output == "mean_loss" else total}
 
 
 def _gradient_by_kernel(rows: Rows, logits: Any, soft: Any, weight: Any, index: Any, **saved: Any) -> dict[str, Any]:

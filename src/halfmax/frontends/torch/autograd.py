@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,15 +17,15 @@ def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) ->
     """An op's results, with whatever derivatives PyTorch may ask for."""
     if not launch.has_kernels(inputs[0]):
         return launch.by_formula(request, scalars, inputs)
+    if private.is_eager() and not private.is_in_forward_mode():
+        if wants_gradient(inputs):
+            return Eager.apply(Call(request, scalars), *inputs)
+        return operators.compute(request, scalars, inputs)
     if _functions_fail():
         return _with_derivatives_of_the_formula(request, scalars, inputs)
     if private.are_transforms_active():
         return _Transformable.apply(Call(request, scalars), *inputs)
-    if not private.is_eager():
-        return operators.call(request, scalars, inputs)  # It comes back through `autograd_kernel`.
-    if wants_gradient(inputs):
-        return Eager.apply(Call(request, scalars), *inputs)
-    return operators.compute(request, scalars, inputs)
+    return operators.call(request, scalars, inputs)  # It comes back through `autograd_kernel`.
 
 
 def autograd_kernel(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> Sequence[Tensor]:
@@ -72,65 +72,68 @@ def _with_derivatives_of_the_formula(request: Request, scalars: Scalars, inputs:
 class Call:
     """Not a tuple, which the transforms would take apart."""
 
-    def __init__(self, request: Request, scalars: Scalars) -> None:
-        self.request, self.scalars = request, scalars
+    def __init__(self, request: Request, scalars: Scalars, plan: Any = None) -> None:
+        self.request, self.scalars, self.plan = request, scalars, plan
 
 
 def _save(ctx: Any, call: Call, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
     tensors = (*inputs, *results)
     ctx.call, ctx.described = call, [each is not None and (each.shape, each.dtype) for each in inputs]
-    ctx.places, statistics = _what_to_save(call.request, tuple([each is not None for each in inputs]))
-    ctx.save_for_backward(*[tensors[place] for place in ctx.places.values()])
-    if statistics:
-        ctx.mark_non_differentiable(*[results[place] for place in statistics])
+    ctx.saving = saving = _what_to_save(call.request, tuple([each is not None for each in inputs]))
+    ctx.save_for_backward(*map(tensors.__getitem__, saving.places))
+    if saving.statistics:
+        ctx.mark_non_differentiable(*map(results.__getitem__, saving.statistics))
+
+
+class _Saving(NamedTuple):
+    names: list[str]
+    places: list[int]
+    """Of the saved tensors, among the inputs and then the results."""
+    statistics: list[int]
+    """Their places among the results."""
+    by_kernel: list[str]
+    """The inputs whose gradients the gradient op gives."""
 
 
 @lru_cache(maxsize=1024)
-def _what_to_save(request: Request, is_given: tuple[bool, ...]) -> tuple[dict[str, int], list[int]]:
-    """The places of what to save among the inputs and results, by name; and the places of the statistics.
-
-    That is what the gradient op needs, and all the inputs if one of them can get its gradient only from the formula.
-    """
+def _what_to_save(request: Request, is_given: tuple[bool, ...]) -> _Saving:
+    """What the gradient op needs; and all the inputs, if one of them can get its gradient only from the formula."""
     op = request.op
     given = [each for each, has in zip(op.inputs, is_given, strict=True) if has]
+    by_kernel = [each.name for each in given if has_gradient_kernel(request, each.name)]
     needed = [] if op.gradient is None else [each.name for each in op.gradient.inputs]
-    if not all(has_gradient_kernel(request, each.name) for each in given if each.kind == "float"):
+    if any(each.kind == "float" and each.name not in by_kernel for each in given):
         needed += [each.name for each in given]
     places = {each.name: op.inputs.index(each) for each in given}
     places |= {name: place for place, name in enumerate(request.results, len(op.inputs))}
+    names = [name for name in places if name in needed]
     statistics = [place for place, name in enumerate(request.results) if op.result(name) in op.statistics]
-    return {name: place for name, place in places.items() if name in needed}, statistics
+    return _Saving(names, [places[name] for name in names], statistics, by_kernel)
 
 
 def _backward(ctx: Any, *upstreams: Any) -> tuple[Any, ...]:
-    request, scalars, op = ctx.call.request, ctx.call.scalars, ctx.call.request.op
-    outputs, known = [each.name for each in op.outputs], dict(zip(ctx.places, ctx.saved_tensors, strict=True))
-    given = {
-        name: each
-        for name, each in zip(request.results, upstreams, strict=True)
-        if each is not None and name in outputs
-    }
-    wanted = {
-        op.inputs[place].name: ctx.described[place]
-        for place, needs in enumerate(ctx.needs_input_grad[1:])
-        if needs and given
-    }
-    by_kernel = {name: each for name, each in wanted.items() if has_gradient_kernel(request, name)}
-    upstreams_by_name = {"d" + name: each for name, each in given.items()}
+    request, scalars, saving = ctx.call.request, ctx.call.scalars, ctx.saving
+    known, outputs = dict(zip(saving.names, ctx.saved_tensors, strict=True)), {}
+    for place, upstream in enumerate(upstreams):
+        if upstream is not None and place not in saving.statistics:
+            outputs[request.results[place]] = known["d" + request.results[place]] = upstream
+    by_kernel, by_formula = {}, {}
+    for operand, described, is_wanted in zip(request.op.inputs, ctx.described, ctx.needs_input_grad[1:], strict=True):
+        if is_wanted and outputs and operand.name in saving.by_kernel:
+            by_kernel[operand.name] = described
+        elif is_wanted and outputs:
+            by_formula[operand.name] = known[operand.name]
     gradients = (
-        input_gradients(launch.FRAMEWORK, differentiable, request, scalars, known | upstreams_by_name, by_kernel)
-        if by_kernel
-        else {}
+        input_gradients(launch.FRAMEWORK, differentiable, request, scalars, known, by_kernel) if by_kernel else {}
     )
-    if len(gradients) < len(wanted):
+    if by_formula:
 
         def formula(varied: dict[str, Tensor]) -> list[Tensor]:
-            inputs = [(known | varied).get(each.name) for each in op.inputs]
-            return launch.by_formula(request._replace(results=tuple(given)), scalars, inputs)
+            inputs = [(known | varied).get(each.name) for each in request.op.inputs]
+            return launch.by_formula(request._replace(results=tuple(outputs)), scalars, inputs)
 
-        others = {name: known[name] for name in wanted if name not in gradients}
-        gradients |= torch.func.vjp(formula, others)[1](list(given.values()))[0]
-    return None, *[gradients.get(each.name) for each in op.inputs]
+        gradients |= torch.func.vjp(formula, by_formula)[1](list(outputs.values()))[0]
+    return None, *[gradients.get(each.name) for each in request.op.inputs]
 
 
 class Eager(torch.autograd.Function):
@@ -138,7 +141,10 @@ class Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Tensor, ...]:
-        results = operators.compute(call.request, call.scalars, inputs)
+        request, scalars, plan = call.request, call.scalars, call.plan
+        results = (
+            launch.on_cpu(request, scalars, plan, inputs, None) if plan else operators.compute(request, scalars, inputs)
+        )
         ctx.set_materialize_grads(False)
         _save(ctx, call, inputs, results)
         return tuple(results)

@@ -42,12 +42,11 @@ def apply(
     layouts = private.plain_cpu_layouts(inputs) if out is None else None
     call = layouts and _plain_call(op, layouts, axis, scalars, results, dtype, keepdims, options)
     if call:
+        request, plan = call
         if wants_gradient(inputs):
-            return Eager.apply(Call(call[0], scalars), *inputs)
+            return Eager.apply(Call(request, scalars, plan), *inputs)
         return (
-            launch.on_cpu(call[0], scalars, call[1], inputs, None)
-            if call[1]
-            else launch.by_kernel(call[0], scalars, inputs)
+            launch.on_cpu(request, scalars, plan, inputs, None) if plan else launch.by_kernel(request, scalars, inputs)
         )
 
     tensors, dtype = as_arrays(_SELF, op, inputs, dtype, out)
@@ -65,12 +64,11 @@ def apply(
 def _plain_call(
     op: Op, layouts: Any, axis: Any, scalars: Scalars, results: Any, dtype: Any, keepdims: bool, options: Any
 ) -> Any:
-    """The request, and its plan if the kernel can run with no further check. None if the inputs need converting."""
+    """The request and its direct plan, or None if the inputs must be converted first."""
     if need_conversion(op, [each and each[2] for each in layouts]):
         return None
     request = checked_request(op, layouts, axis, scalars, results, dtype, None, keepdims, options)
-    has_index = any([each and operand.kind == "index" for operand, each in zip(op.inputs, layouts, strict=True)])
-    return request, None if has_index or callable(op.kernel) else launch.cpu_plan(request, layouts, None)
+    return request, launch.direct_plan(request, layouts)
 
 
 def as_floats(values: Any, argument: str, first: Any) -> Tensor:

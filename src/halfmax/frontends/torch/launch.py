@@ -73,6 +73,13 @@ def unchecked(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Te
     return on_cpu(request, scalars, plan, inputs, out)
 
 
+@lru_cache(maxsize=4096)
+def direct_plan(request: Request, layouts: tuple[Any, ...]) -> Any:
+    """The `cpu_plan`, if the op has a kernel of its own and no index to check; otherwise None."""
+    has_index = any(each and operand.kind == "index" for operand, each in zip(request.op.inputs, layouts, strict=True))
+    return None if has_index or callable(request.op.kernel) else cpu_plan(request, layouts, None)
+
+
 def layouts_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([None if each is None else (each.shape, each.stride(), each.dtype) for each in tensors])
 
