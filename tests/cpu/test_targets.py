@@ -23,9 +23,11 @@ from support import (
 import halfmax as hm
 from halfmax.backends.cpu.jit.machine_code import assembly
 from halfmax.backends.cpu.jit.recipe import Recipe
-from halfmax.backends.cpu.plan import Operand, choose_variant
+from halfmax.backends.cpu.plan import choose_variant, recipe_of
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import TARGETS
+from halfmax.core.declaration import OPS as DECLARED
+from halfmax.core.declaration import Request
 from halfmax.core.formats import widen
 from halfmax.core.scalars import Scalars
 
@@ -157,13 +159,14 @@ def test_every_code_passes_through_a_full_result(target, dtype):
     np.testing.assert_array_equal(got[is_normal], widen(codes)[is_normal])
 
 
-def _assembly(target, op, dtype, loop):
-    shape, axis = LOOPS[loop]
-    x = np.empty(shape, dtype)
-    operand = Operand(Storage(dtype, x.itemsize), x.strides)
-    operands = [operand, operand if op.endswith("backward") else None, None, operand]
-    variant, _ = choose_variant(TARGETS[target], op, shape, (axis,), operands, Scalars())
-    return assembly(Recipe("halfmax.backends.cpu.loops.config.build", variant.target, variant))
+def _assembly(target, name, dtype, loop):
+    op, (shape, axis) = DECLARED[name], LOOPS[loop]
+    x, result = np.empty(shape, dtype), op.outputs[0]
+    arrays = {each.name: x for each in op.inputs if not each.optional}
+    arrays[result.name] = x.take([0], axis) if result.per == "row" else x
+    layouts = {name: (each.shape, each.strides, each.dtype) for name, each in arrays.items()}
+    variant, _ = choose_variant(TARGETS[target], Request(op, (axis,), (result.name,), dtype), layouts)
+    return assembly(recipe_of(variant))
 
 
 @pytest.mark.parametrize(

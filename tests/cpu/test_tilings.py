@@ -1,10 +1,11 @@
-"""Where the tilings take short cuts: spilling quads, overlapped tiles, paired lanes, codes and gathers."""
+"""The tilings' optimisations: stores past a row's end, overlapped tiles, paired lanes, integer maxima and gathers."""
 
 import itertools
 
 import numpy as np
 import pytest
 from support import (
+    LOOPS,
     assert_loss_within_bounds,
     assert_same_bits,
     assert_within_bound,
@@ -58,6 +59,19 @@ def test_a_row_that_is_summed_again_leaves_its_neighbours_subnormals_alone(shape
     expected = hm.log_softmax_backward(y, dy, 1)
     dy.flat[-1] = np.nan
     assert hm.log_softmax_backward(y, dy, 1).flat[0] == expected.flat[0] != 0
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_block_takes_its_scale_from_weights_beside_huge_logits(loop):
+    """x + log(b) rounds to x here, so only a second pass can find the largest term."""
+    shape, axis = LOOPS[loop]
+    b = (2.0 ** np.random.default_rng(0).uniform(-120, 120, shape) * np.sign(logits(shape, "float32"))).astype("f4")
+    largest = np.take_along_axis(b, np.abs(b).argmax(axis, keepdims=True), axis)
+    b = np.where(b == largest, b, b / 1024 / shape[axis])
+    for x in (1e9, -3e38):
+        magnitude, sign = hm.logsumexp(np.full(shape, x, "float32"), axis, b=b, return_sign=True)
+        np.testing.assert_array_equal(sign, np.sign(largest).squeeze(axis))
+        np.testing.assert_allclose(magnitude, x + np.log(np.abs(largest.astype("f8"))).squeeze(axis), rtol=2**-23)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

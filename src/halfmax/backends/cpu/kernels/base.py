@@ -38,6 +38,8 @@ class RowKernel:
     omitted_terms = 0
     """How many terms of the element with the largest first term are kept out of the sums, in `Summary.max_terms`.
     Beside them the other terms would be rounded away."""
+    plain_terms = 3
+    """How many terms a lane that is a row may add plainly, before their total joins a precise compensated sum."""
     has_max = False
     """Whether `prepare` makes a pass for the rows' maxima."""
     key_is_input = False

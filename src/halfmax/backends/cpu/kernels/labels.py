@@ -38,48 +38,42 @@ def gather_targets(config: Config, args: Args, unit: Tile) -> None:
     """Copy each row's target logit, its weight and its flags to scratch, where `targets_of` loads them as vectors."""
     if not config.operands.index.is_given:
         return
+    logits, weight, scratch = config.operands.logits, config.operands.weight, args.scratch
     for inner in range(fold_size(config, args)):
         first_lane = inner * padded_rows(config, unit)
         indices = per_row_address(config, args, unit, first_lane, config.operands.index.slot)
         for row in range(unit.rows):
             lane, index = first_lane + row, _index(config, args, indices, row)
             is_outside = (index < 0) | (index >= args.sizes.length)
-            write_flag(args.scratch + IGNORED_AT + lane, index == args.scalars.ignore_index)
-            write_flag(args.scratch + OUTSIDE_AT + lane, is_outside)
-            index = 0 if is_outside else index
-            logits, size = args.scratch + TARGET_LOGITS_AT, config.operands.logits.itemsize
-            copy_bytes(
-                logits + lane * size, _element(config, args, unit, config.operands.logits, inner, row, index), size
-            )
-            weights, size = args.scratch + TARGET_WEIGHTS_AT, 0 if config.has_sums else config.operands.weight.itemsize
-            copy_bytes(
-                weights + lane * size, _element(config, args, unit, config.operands.weight, inner, row, index), size
-            )
+            write_flag(scratch + IGNORED_AT + lane, index == args.scalars.ignore_index)
+            write_flag(scratch + OUTSIDE_AT + lane, is_outside)
+            index, size = 0 if is_outside else index, logits.itemsize
+            copy_bytes(scratch + TARGET_LOGITS_AT + lane * size, _element(args, unit, logits, inner, row, index), size)
+            size = 0 if config.has_sums else weight.itemsize  # Only the gradient reads it.
+            copy_bytes(scratch + TARGET_WEIGHTS_AT + lane * size, _element(args, unit, weight, inner, row, index), size)
 
 
 @kernel
 def targets_of(config: Config, args: Args, lane: int) -> Targets:
-    logit = load(
-        config.lanes, stream(config.operands.logits.storage, args.scratch + TARGET_LOGITS_AT), lane, config.width
-    )
-    weight = load(
-        config.lanes, stream(config.operands.weight.storage, args.scratch + TARGET_WEIGHTS_AT), lane, config.width
-    )
-    count = config.width if config.operands.index.is_given else 0
+    lanes, given, scratch = config.lanes, config.operands, args.scratch
+    has_index = first_lanes(lanes, lanes.width if given.index.is_given else 0)
     return Targets(
-        logit, weight, _flags(config, args, IGNORED_AT + lane, count), _flags(config, args, OUTSIDE_AT + lane, count)
+        load(lanes, stream(given.logits.storage, scratch + TARGET_LOGITS_AT), lane, lanes.width),
+        load(lanes, stream(given.weight.storage, scratch + TARGET_WEIGHTS_AT), lane, lanes.width),
+        has_index & load_flags(lanes, stream(config.flag_storage, scratch + IGNORED_AT), lane, lanes.width),
+        has_index & load_flags(lanes, stream(config.flag_storage, scratch + OUTSIDE_AT), lane, lanes.width),
     )
 
 
 @kernel
 def store_target_results(config: Config, args: Args, lane: int, values: Vec) -> None:
-    store(stream(config.operands.dlogits.storage, args.scratch + TARGET_RESULTS_AT), lane, config.width, values)
+    store(stream(config.out, args.scratch + TARGET_RESULTS_AT), lane, config.width, values)
 
 
 @kernel
 def scatter_target_results(config: Config, args: Args, tile: Tile) -> None:
     """Copy each row's result from scratch to its target element, if that lies in the tile."""
-    size = config.operands.dlogits.itemsize
+    out, size = config.operands.dlogits, config.operands.dlogits.itemsize
     for inner in range(fold_size(config, args)):
         first_lane = inner * padded_rows(config, tile)
         indices = per_row_address(config, args, tile, first_lane, config.operands.index.slot)
@@ -87,25 +81,15 @@ def scatter_target_results(config: Config, args: Args, tile: Tile) -> None:
         for row in range(tile.rows):
             index = _index(config, args, indices, row)
             if tile.start <= index < tile.start + tile.length:
-                copy_bytes(
-                    _element(config, args, tile, config.operands.dlogits, inner, row, index), results + row * size, size
-                )
+                copy_bytes(_element(args, tile, out, inner, row, index), results + row * size, size)
 
 
 @kernel
 def is_one_ignored_row(config: Config, args: Args, tile: Tile) -> bool:
     if config.operands.index.is_given and tile.rows == 1 and not config.is_folded:
-        return (
-            _index(config, args, per_row_address(config, args, tile, 0, config.operands.index.slot), 0)
-            == args.scalars.ignore_index
-        )
+        indices = per_row_address(config, args, tile, 0, config.operands.index.slot)
+        return _index(config, args, indices, 0) == args.scalars.ignore_index
     return False
-
-
-@kernel
-def _flags(config: Config, args: Args, at: int, count: int) -> Flags:
-    flags = load_flags(config.lanes, stream(config.flag_storage, args.scratch + at), 0, config.width)
-    return first_lanes(config.lanes, count) & flags
 
 
 @kernel
@@ -114,6 +98,6 @@ def _index(config: Config, args: Args, indices: int, row: int) -> int:
 
 
 @kernel
-def _element(config: Config, args: Args, tile: Tile, operand: Operand, inner: int, row: int, index: int) -> int:
+def _element(args: Args, tile: Tile, operand: Operand, inner: int, row: int, index: int) -> int:
     start = tile.origins[operand.slot] + inner * stride(args, FOLD, operand.slot)
     return start + row * stride(args, ACROSS, operand.slot) + index * stride(args, ALONG, operand.slot)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from halfmax.backends.cpu.args import Args
 from halfmax.backends.cpu.jit.functions import kernel, method
-from halfmax.backends.cpu.kernels.base import Basis, RowKernel
+from halfmax.backends.cpu.kernels.base import Basis
 from halfmax.backends.cpu.kernels.elementary import (
     ExpShift,
     clamped,
@@ -31,12 +31,10 @@ from halfmax.backends.cpu.kernels.statistics import (
     scale_ratio,
 )
 from halfmax.backends.cpu.loops.config import Config, Summary
-from halfmax.backends.cpu.loops.operands import Tile, lane_count
-from halfmax.backends.cpu.loops.row_scratch import BASIS, ROW_MAX, load_column, store_columns
+from halfmax.backends.cpu.loops.operands import Tile
 from halfmax.backends.cpu.simd.arithmetic import fma, minimum, splat, where
 from halfmax.backends.cpu.simd.compensated import Compensated, plus, rounded, scaled, two_sum
 from halfmax.backends.cpu.simd.types import Vec
-from halfmax.backends.cpu.variant import Variant
 
 
 class Normaliser(NamedTuple):
@@ -105,8 +103,7 @@ class SoftmaxBackward(Gradients):
 
     @method
     def conclude(config: Config, args: Args, tile: Tile, lane: int, summary: Summary) -> Total:
-        pivot = _pivot(summary.row_max) * summary.scale if config.op.has_max else summary.scale
-        return Total(rounded(summary.sums[0]), pivot, summary.scale, inverse_of_scale(summary.scale))
+        return Total(rounded(summary.sums[0]), splat(config.lanes, 0.0), summary.scale, inverse_of_scale(summary.scale))
 
     @method
     def finish(config: Config, args: Args, row: Total, y: Vec, dy: Vec) -> Vec:
@@ -116,54 +113,39 @@ class SoftmaxBackward(Gradients):
 class SoftmaxGradient(SoftmaxBackward):
     """The backward formula with dy - pivot in place of dy, which changes nothing since sum(y) = 1.
 
-    The pivot is the winner's dy, or 0 if the row has no winner. The winner's term is then exactly 0, and its
-    gradient is y * sum(y_j * (dy - dy_j)) over the other classes, which keeps its precision as y nears 1.
+    The pivot is the winner's dy, or 0 if the row has no winner. The winner then drops out of sum(y * (dy - pivot)),
+    so its gradient keeps its precision as its y nears 1.
     """
 
-    has_max = True
-
-    @classmethod
-    def for_variant(cls, variant: Variant) -> type[RowKernel]:
-        return _LongSoftmaxGradient if variant.is_long else cls
-
-    @method
-    def key(config: Config, args: Args, basis: Basis, y: Vec, dy: Vec) -> Vec:
-        return where(y > DOMINANT, dy, -math.inf)
-
-    @method
-    def prepare(config: Config, args: Args, tile: Tile) -> bool:
-        config.tiling.maxima(config, args, tile, config.op.key, ROW_MAX)
-        for lane in range(0, lane_count(config, args, tile), config.width):
-            pivot = _pivot(load_column(config, args, config.lanes, ROW_MAX, lane))
-            store_columns(config, args, BASIS, lane, (splat(config.lanes, 1.0), pivot))
-        return False
+    sum_count = 3
+    plain_terms = 6
 
     @method
     def terms(config: Config, args: Args, basis: Basis, is_scaled: bool, y: Vec, dy: Vec) -> tuple[Vec, ...]:
-        term = y * (at_scale(config, basis, is_scaled, dy) - at_scale(config, basis, is_scaled, basis.origin))
-        return (term, y) if config.is_long else (term,)
+        is_winner, dy = y > DOMINANT, at_scale(config, basis, is_scaled, dy)
+        others = where(is_winner, 0.0, y)
+        return others * dy, where(is_winner, dy, 0.0), others
 
     @method
     def magnitude(summary: Summary) -> Vec:
-        return abs(summary.sums[0].high) + abs(_pivot(summary.row_max))
+        return abs(summary.sums[0].high) + abs(summary.sums[1].high)
+
+    @method
+    def rebased(config: Config, args: Args, part: Summary, row_max: Vec, scale: Vec) -> tuple[Any, Any]:
+        (products, pivot, others), ratio = part.sums, scale_ratio(part, scale)
+        return part.max_terms, (scaled(products, ratio), scaled(pivot, ratio), others)
+
+    @method
+    def conclude(config: Config, args: Args, tile: Tile, lane: int, summary: Summary) -> Total:
+        products, pivot, others = summary.sums
+        total = fma(-pivot.high, rounded(others), rounded(products))
+        return Total(total, pivot.high, summary.scale, inverse_of_scale(summary.scale))
 
     @method
     def finish(config: Config, args: Args, row: Total, y: Vec, dy: Vec) -> Vec:
         if config.may_overflow:
             return by_logits(config, args, y * (fma(dy, row.scale, -row.pivot) - row.value) * row.inv_scale)
         return by_logits(config, args, y * ((dy - row.pivot) - row.value))
-
-
-class _LongSoftmaxGradient(SoftmaxGradient):
-    """Also sums y, with which a block without the winner can be moved to the winner's pivot."""
-
-    sum_count = 2
-
-    @method
-    def rebased(config: Config, args: Args, part: Summary, row_max: Vec, scale: Vec) -> tuple[Any, Any]:
-        total, mass = part.sums
-        change = rounded(mass) * (_pivot(part.row_max) * scale - _pivot(row_max) * scale)
-        return part.max_terms, (plus(scaled(total, scale_ratio(part, scale)), change), mass)
 
 
 class ShiftedTotal(NamedTuple):
@@ -220,6 +202,7 @@ class LogSoftmaxGradient(Gradients, Exponentials):
     """
 
     sum_count = omitted_terms = 2
+    overlaps = True
     conclusion = Slope
 
     @method
@@ -299,8 +282,3 @@ def _term(config: Config, args: Args, shift: ExpShift, x: Vec) -> Vec:
 @kernel
 def _part_factor(config: Config, args: Args, part: Summary, shift: ExpShift) -> Vec:
     return rescaling(config, args.rates, shift_for(config, args.rates, part.row_max), shift)
-
-
-@kernel
-def _pivot(winners_dy: Vec) -> Vec:
-    return where(abs(winners_dy) < math.inf, winners_dy, 0.0)

@@ -93,8 +93,7 @@ class Config(MathConfig):
         is_16_bit = self.first is not None and self.first.name in MINUS_INFINITY and not self.first.swapped
         self.compares_codes = is_16_bit and op.key_is_input and not (self.mask or variant.has_softcap)
         """Whether a row's maximum can be found by comparing the first input's bits as integers."""
-        self.plain_terms = 3 if is_precise else 16
-        """How many terms a lane may add up plainly, before their total joins the compensated sum."""
+        self.plain_terms = op.plain_terms if is_precise else 16
 
         # The shapes of the records that the loops keep in scratch, for `load_record`.
         self.terms, self.sums = Several(Vec, op.sum_count), Several(Compensated, op.sum_count)

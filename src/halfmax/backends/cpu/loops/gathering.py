@@ -101,9 +101,8 @@ def _gather(config: Config, args: Args, tile: Tile, slot: int) -> None:
 def _gathered_lines(config: Config, args: Args, tile: Tile, slot: int) -> Spaced:
     """The lines are an odd number of cache lines apart, so that they do not all map to one cache set."""
     size = (tile.length if config.tiling.is_packed_along else tile.rows) * config.itemsizes[slot]
-    return Spaced(
-        args.scratch + GATHERED_AT + slot * GATHERED_BYTES, (size + CACHE_LINE - 1) & -CACHE_LINE | CACHE_LINE
-    )
+    step = (size + CACHE_LINE - 1) & -CACHE_LINE | CACHE_LINE
+    return Spaced(args.scratch + GATHERED_AT + slot * GATHERED_BYTES, step)
 
 
 @kernel
