@@ -1,1 +1,1 @@
-"""The Triton back end, for NVIDIA and AMD cards."""
+"""The Triton back end, for NVIDIA and AMD GPUs."""

@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from halfmax.backends.gpu.loops.job import Strides
+from halfmax.backends.gpu.args import Strides
 from halfmax.core.layouts import Axis, innermost_first, is_packed, merged
 
-TOO_FEW_ABREAST = 32
-"""Tiles across so short an axis would be mostly empty, so theirs run on across the other axes."""
+SHORT_AXIS = 32
+"""Tiles across a shorter axis would be mostly empty, so they take their rows from all unreduced axes together."""
 
 
 class Geometry(NamedTuple):
-    """Strides are in elements, by operand. Operand 0 is the input whose layout decides."""
+    """Strides are in elements, by operand. Operand 0 is the input whose layout chooses the loop."""
 
     across: list[Axis]
-    """The axes along which a tile's rows follow each other."""
+    """The unreduced axes that number a tile's rows. The remaining ones are `outer`."""
     along: list[Axis]
     """The reduced axes, innermost first."""
     outer: list[Axis]
@@ -40,8 +40,8 @@ class Geometry(NamedTuple):
         across, along, _ = self.strides(operand)
         return is_packed(self.along, operand, 1) if self.is_contiguous else across == (1,) and len(along) == 1
 
-    def jumps(self, operand: int) -> tuple[int, ...]:
-        """A packed operand's other strides."""
+    def other_strides(self, operand: int) -> tuple[int, ...]:
+        """A packed operand's strides apart from the 1. They decide whether all of its vectors are aligned."""
         across, along, outer = self.strides(operand)
         return (*across, *outer) if self.is_contiguous else (*along, *outer)
 
@@ -54,7 +54,7 @@ def geometry_of(shape: Sequence[int], strides: Sequence[Sequence[int]], reduced:
     # Rows that are neighbours in memory share loads. Otherwise the longest axis fills the tiles best.
     across = max(others, key=lambda axis: (axis.strides[0] == 1, axis.size))
     together = Geometry(others, along, merged([], operands))
-    if across.size < TOO_FEW_ABREAST and together.rows > 2 * TOO_FEW_ABREAST and not together.is_contiguous:
+    if across.size < SHORT_AXIS and together.rows > 2 * SHORT_AXIS and not together.is_contiguous:
         return together
     others.remove(across)
     return Geometry([across], along, merged(others, operands))

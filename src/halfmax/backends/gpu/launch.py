@@ -1,56 +1,87 @@
-"""Compiles a plan's kernels, once for each variant and device, and launches them on the current stream."""
+"""The back end's entry points. Kernels are compiled once for each variant and device, and nothing waits for the GPU."""
 
+import logging
+import os
+import shutil
+from functools import cache
 from typing import Any
 
+import torch
 import triton
+from torch import Tensor
 
-from halfmax.backends.gpu.loops.job import Job
-from halfmax.backends.gpu.plan import Plan
-from halfmax.backends.gpu.spec import Spec
+from halfmax.backends.gpu.args import Args, encoded
+from halfmax.backends.gpu.config import Config
+from halfmax.backends.gpu.plan import Layout, make_plan
+from halfmax.core.declaration import Request
+from halfmax.core.scalars import Scalars
 
 _ANY_INTEGER = 2**62 + 1
-"""Triton compiles again for an integer that is 1, a multiple of 16 or of another width. This one promises nothing."""
+"""Triton specialises a kernel on integers that are 1, multiples of 16 or 32-bit. This one is none of those."""
 
 _REGISTERS_PER_THREAD, _REGISTERS_PER_PROGRAM = 255, 65536
 
-_compiled: dict[tuple[Any, ...], Any] = {}
+_compiled: dict[tuple[int, Config, int], Any] = {}
 
 
-def run(plan: Plan, arrays: tuple[Any, ...], scratch: Any) -> None:
-    """The arrays are those that the plan describes, and the current device is theirs. `scratch` may be None."""
-    job, device = Job(arrays, *plan.job[1:]), triton.runtime.driver.active.get_current_device()
-    for kernel, programs in plan.launches:
-        key = id(kernel), plan.spec, device
-        if key not in _compiled:
-            _compiled[key] = _compile(kernel, plan.spec, job, scratch)
-        _compiled[key][programs, 1, 1](plan.spec, job, scratch)
+@cache
+def is_usable() -> bool:
+    """Whether Triton can launch kernels. It builds its launcher with a C compiler and the Python headers."""
+    try:
+        if not (os.getenv("CC") or shutil.which("gcc") or shutil.which("clang")):
+            raise RuntimeError("no C compiler was found; install one, or set CC")
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # Each Triton version and compiler fails in its own way.
+        logging.getLogger("halfmax").warning("halfmax will be slow on GPU tensors, as Triton cannot launch: %s", error)
+        return False
+    return True
 
 
-def _compile(kernel: Any, spec: Spec, job: Job, scratch: Any) -> Any:
+def run(request: Request, scalars: Scalars, tensors: dict[str, Tensor]) -> None:
+    """Queue an op on the current stream of the tensors' device.
+
+    `tensors` has the given inputs in declared order, and then the results. They have one rank and are not empty.
+    """
+    first, layouts = next(iter(tensors.values())), []
+    for name, each in tensors.items():
+        if each.get_device() != first.get_device():
+            raise ValueError(f"the tensors of one call are on {first.device} and {each.device}; they must agree")
+        dtype = str(each.dtype).removeprefix("torch.")
+        layouts.append(Layout(name, dtype, each.itemsize, each.shape, each.stride(), each.data_ptr() % 16 == 0))
+    config, launches, strides, sizes, scratch_size = make_plan(request, tuple(layouts))
+    pointers = tuple([tensors[each.name] for each in config.operands])
+    args = Args(pointers, strides, sizes, *encoded(scalars, config.format, config.is_precise))
+    with torch.cuda.device(first.get_device()):
+        scratch = first.new_empty(scratch_size, dtype=getattr(torch, config.format.name)) if scratch_size else None
+        for kernel, programs in launches:
+            key = id(kernel), config, first.get_device()
+            if key not in _compiled:
+                _compiled[key] = _compile(kernel, config, args, scratch)
+            _compiled[key][programs, 1, 1](config, args, scratch)
+
+
+def _compile(kernel: Any, config: Config, args: Args, scratch: Tensor | None) -> Any:
     target = triton.runtime.driver.active.get_current_target()
     # Without fusion, every variant rounds where the source says, so they all give the same bits.
-    options = {"num_warps": spec.threads // target.warp_size, "enable_fp_fusion": False}
+    options = {"num_warps": config.threads // target.warp_size, "enable_fp_fusion": False}
     if target.backend == "cuda":  # Unless it is told what it may use, ptxas spills to save a few registers.
-        options["maxnreg"] = min(_REGISTERS_PER_THREAD, _REGISTERS_PER_PROGRAM // spec.threads)
-    compiled = kernel.warmup(spec, _stand_in(job), _stand_in(scratch), grid=(1,), **options)
-    return compiled or kernel  # The interpreter compiles nothing.
+        options["maxnreg"] = min(_REGISTERS_PER_THREAD, _REGISTERS_PER_PROGRAM // config.threads)
+    compiled = kernel.warmup(config, _placeholder(args), _placeholder(scratch), grid=(1,), **options)
+    return compiled or kernel  # Triton's interpreter compiles nothing.
 
 
-def _stand_in(argument: Any) -> Any:
-    """An argument of the same type, with nothing to specialise on but an array's alignment."""
+def _placeholder(argument: Any) -> Any:
+    """An argument of the same type, with nothing for Triton to specialise on but an array's alignment."""
     if isinstance(argument, tuple):
-        members = map(_stand_in, argument)
+        members = map(_placeholder, argument)
         return type(argument)(*members) if hasattr(argument, "_fields") else tuple(members)
     return _ANY_INTEGER if isinstance(argument, int) else None if argument is None else _AnyArray(argument)
 
 
 class _AnyArray:
-    def __init__(self, like: Any) -> None:
-        self.dtype, self._address = like.dtype, like.data_ptr()
-
-    def data_ptr(self) -> int:
-        return self._address
+    def __init__(self, like: Tensor) -> None:
+        self.dtype, self.data_ptr = like.dtype, like.data_ptr
 
     def ptr_range(self) -> int:
-        """On AMD cards, Triton would use 32-bit offsets for an array of under 2 GB."""
+        """Claims to be huge. On AMD GPUs, Triton would otherwise use 32-bit offsets for an array of under 2 GB."""
         return _ANY_INTEGER

@@ -1,1 +1,1 @@
-"""The Triton kernels. `spec` is always a `gpu.spec.Spec`, whose fields are known at compile time."""
+"""The ops' arithmetic, in a file for each file of `halfmax.ops`, and the building blocks that they share."""

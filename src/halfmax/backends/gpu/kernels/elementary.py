@@ -1,125 +1,137 @@
-"""exp, log1p and tanh. `tl.exp` rounds its argument's product with log2(e), which alone costs tens of ULP."""
+"""exp, log1p and tanh. `tl.exp` will not do: it rounds x * log2(e), which alone costs tens of ULP.
 
-from typing import Any, NamedTuple
+The error bounds here are tested in tests/gpu/test_elementary.py. u is 2**-24, or 2**-53 in float64.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from halfmax.backends.gpu.kernels.wide import Wide, plus
-from halfmax.backends.gpu.loops.job import Numbers
+from halfmax.backends.gpu.args import Args
+from halfmax.backends.gpu.config import Config
+from halfmax.backends.gpu.kernels.compensated import Compensated, plus
+from halfmax.core import scalars
+
+INF, NAN = tl.constexpr(float("inf")), tl.constexpr(float("nan"))
+NEAR_ZERO, LN2_HIGH, LN2_LOW = map(tl.constexpr, (scalars.NEAR_ZERO, scalars.LN2_HIGH, scalars.LN2_LOW))
 
 
-class Frame(NamedTuple):
-    """An exponential in this frame is exp((x - offset) / temperature) / 2**shift, and neither step rounds."""
+class ExpShift(NamedTuple):
+    """Stands in for subtracting the row's maximum, which would round: exp((x - offset) / temperature) / 2**power."""
 
-    offset: Any
-    shift: Any
-
-
-@triton.jit
-def frame_at(spec: tl.constexpr, numbers: Numbers, peak: tl.tensor) -> Frame:
-    """The one in which `peak` gives about 1. Near peaks share an offset, so their frames differ by a power of two."""
-    top = finite(spec, peak)
-    steps = top * numbers.per_step
-    on_a_step = finite(spec, nearest(spec, steps) * numbers.step)
-    offset = tl.where(tl.abs(steps) < spec.near_zero, 0.0, tl.where(tl.abs(steps) < spec.rounder / 4, on_a_step, top))
-    return Frame(offset, nearest(spec, (top - offset) * numbers.rate))
+    offset: tl.tensor
+    """0, or so near the maximum that x - offset is exact for every x that matters."""
+    power: tl.tensor
 
 
 @triton.jit
-def change_of_frame(spec: tl.constexpr, numbers: Numbers, old: Frame, new: Frame) -> tl.tensor:
-    """What to multiply an exponential by when its peak rises."""
-    return precise_exp(spec, numbers, old.offset, Frame(new.offset, new.shift - old.shift))
+def shift_for(config: Config, args: Args, row_max: tl.tensor) -> ExpShift:
+    """The shift that makes exp(row_max) about 1. Close maxima share an offset, so rescaling between them is exact."""
+    top = clamp(row_max, config.largest)
+    steps = top * args.derived.inv_step
+    on_grid = clamp(nearest(config, steps) * args.derived.step, config.largest)
+    offset = tl.where(tl.abs(steps) < NEAR_ZERO, 0.0, tl.where(tl.abs(steps) < config.rounder / 4, on_grid, top))
+    return ExpShift(offset, nearest(config, (top - offset) * args.derived.rate))
 
 
 @triton.jit
-def exp(spec: tl.constexpr, numbers: Numbers, x: tl.tensor, frame: Frame) -> tl.tensor:
-    if spec.is_precise:
-        return precise_exp(spec, numbers, x, frame)
+def rescaling(config: Config, args: Args, old: ExpShift, new: ExpShift) -> tl.tensor:
+    """The factor that takes an exponential from the `old` shift to the `new` one."""
+    return precise_exp(config, args, old.offset, ExpShift(new.offset, new.power - old.power))
+
+
+@triton.jit
+def exp(config: Config, args: Args, x: tl.tensor, shift: ExpShift) -> tl.tensor:
+    """The shifted exponential. The hardware's exp2 may be 2 ULP off, which only 16-bit results can afford."""
+    if config.is_precise:
+        return precise_exp(config, args, x, shift)
     else:
-        return tl.exp2(tl.fma(x - frame.offset, numbers.rate, -frame.shift))
+        return tl.exp2(tl.fma(x - shift.offset, args.derived.rate, -shift.power))
 
 
 @triton.jit
-def precise_exp(spec: tl.constexpr, numbers: Numbers, x: tl.tensor, frame: Frame) -> tl.tensor:
-    """A polynomial, since the card's own exp2 may be 2 ULP off, once in an element and once in its sum."""
-    vanishing = (frame.shift - spec.bias) * numbers.per_rate
-    distance = tl.maximum(x - frame.offset, vanishing, tl.PropagateNan.ALL)
-    rounder = (spec.rounder + spec.bias) - frame.shift
-    whole = tl.fma(distance, numbers.rate, rounder)
-    fraction = tl.fma(distance, numbers.rate_error, tl.fma(distance, numbers.rate, rounder - whole))
-    return _polynomial(spec, fraction, "exp2", 0) * _from_exponent_field(spec, whole)
+def precise_exp(config: Config, args: Args, x: tl.tensor, shift: ExpShift) -> tl.tensor:
+    """2**whole times a polynomial for 2**fraction, within 2 u. A result below the normal range may be 0."""
+    rate = args.derived.rate
+    underflow = (shift.power - config.exponent_bias) * args.derived.inv_rate
+    distance = tl.maximum(x - shift.offset, underflow, tl.PropagateNan.ALL)
+    rounder = (config.rounder + config.exponent_bias) - shift.power
+    whole = tl.fma(distance, rate, rounder)
+    fraction = tl.fma(distance, args.derived.rate_error, tl.fma(distance, rate, rounder - whole))
+    return _polynomial(config, fraction, "exp2", 0) * _from_exponent_field(config, whole)
 
 
 @triton.jit
-def log1p(spec: tl.constexpr, number: Wide) -> tl.tensor:
-    """Of a finite number that is not negative."""
-    total = plus(number, tl.full((), 1, spec.compute))
-    exponent = exponent_of(spec, total.high * 2.0**0.5)
-    f = tl.fma(total.high, power_of_two(spec, -exponent), constant(spec, -1.0))
-    # With s = f / (f + 2), log(1 + f) is 2 atanh(s), which is f less a small part that can bear the errors of s.
+def log1p(config: Config, number: Compensated) -> tl.tensor:
+    """log(1 + number) for a finite number >= 0, within 2 ULP."""
+    total = plus(number, constant(config, 1.0))
+    exponent = exponent_of(config, total.high * 2.0**0.5)
+    f = tl.fma(total.high, power_of_two(config, -exponent), constant(config, -1.0))
+    # log(1 + f) = 2 atanh(s) with s = f / (f + 2). Written as f - correction, the errors of s touch only a small term.
     s, half_square = f / (f + 2.0), 0.5 * f * f
-    tail = tl.fma(exponent, constant(spec, spec.ln2_low), total.low / total.high)
-    shortfall = half_square - tl.fma(s, half_square + _polynomial(spec, s * s, "log", 0), tail)
-    return tl.fma(exponent, constant(spec, spec.ln2_high), f - shortfall)
+    tail = tl.fma(exponent, constant(config, LN2_LOW), total.low / total.high)
+    correction = half_square - tl.fma(s, half_square + _polynomial(config, s * s, "log", 0), tail)
+    return tl.fma(exponent, constant(config, LN2_HIGH), f - correction)
 
 
 @triton.jit
-def tanh_and_slope(spec: tl.constexpr, x: tl.tensor) -> tl.tuple:
-    """tanh(x) and its derivative, each with a small relative error."""
-    rate = constant(spec, -2 * spec.log2_e)
-    size = tl.minimum(tl.abs(x), spec.bias / (2 * spec.log2_e), tl.PropagateNan.ALL)
-    rounder = constant(spec, spec.rounder + spec.bias)
+def tanh_and_slope(config: Config, x: tl.tensor) -> tl.tuple:
+    """tanh(x) = (1 - e) / (1 + e) with e = exp(-2 |x|), within 3 ULP; and its derivative, within 16 u."""
+    rate = constant(config, -2 * config.log2_e)
+    size = tl.minimum(tl.abs(x), config.exponent_bias / (2 * config.log2_e), tl.PropagateNan.ALL)
+    rounder = constant(config, config.rounder + config.exponent_bias)
     whole = tl.fma(size, rate, rounder)
-    fraction = tl.fma(size, constant(spec, -2 * spec.log2_e_error), tl.fma(size, rate, rounder - whole))
-    power, growth = _from_exponent_field(spec, whole), fraction * _polynomial(spec, fraction, "exp2", 1)
-    # exp(-2 |x|), and 1 less that, which does not cancel because 2**fraction - 1 is known on its own.
-    decay, complement = tl.fma(growth, power, power), tl.fma(-growth, power, 1.0 - power)
-    inverse = 1.0 / (1.0 + decay)
-    estimate = complement * inverse
-    tanh = tl.fma(tl.fma(-estimate, decay, complement - estimate), inverse, estimate)
-    return tl.where(x < 0.0, -tanh, tanh), 4.0 * decay * inverse * inverse
+    fraction = tl.fma(size, constant(config, -2 * config.log2_e_error), tl.fma(size, rate, rounder - whole))
+    # e = power * (1 + growth). Having growth = 2**fraction - 1 on its own keeps 1 - e from cancelling.
+    power, growth = _from_exponent_field(config, whole), fraction * _polynomial(config, fraction, "exp2", 1)
+    e, one_minus_e = tl.fma(growth, power, power), tl.fma(-growth, power, 1.0 - power)
+    inverse = 1.0 / (1.0 + e)
+    estimate = one_minus_e * inverse
+    tanh = tl.fma(tl.fma(-estimate, e, one_minus_e - estimate), inverse, estimate)
+    return tl.where(x < 0.0, -tanh, tanh), 4.0 * e * inverse * inverse
 
 
 @triton.jit
-def exponent_of(spec: tl.constexpr, x: tl.tensor) -> tl.tensor:
-    """Within the range in which the power of two and its inverse are both normal."""
-    field = (tl.abs(x).to(spec.bits, bitcast=True) >> spec.fraction_bits).to(tl.int32)
-    return tl.minimum(tl.maximum(field.to(spec.compute) - spec.bias, 1.0 - spec.bias), spec.bias - 1.0)
+def exponent_of(config: Config, x: tl.tensor) -> tl.tensor:
+    """floor(log2(|x|)) as a float, clamped so that 2**exponent and 2**-exponent are both normal."""
+    field = (tl.abs(x).to(config.bits, bitcast=True) >> config.fraction_bits).to(tl.int32)
+    return clamp(field.to(config.compute) - config.exponent_bias, config.exponent_bias - 1.0)
 
 
 @triton.jit
-def power_of_two(spec: tl.constexpr, exponent: tl.tensor) -> tl.tensor:
-    return _from_exponent_field(spec, exponent + (spec.rounder + spec.bias))
+def power_of_two(config: Config, exponent: tl.tensor) -> tl.tensor:
+    return _from_exponent_field(config, exponent + (config.rounder + config.exponent_bias))
 
 
 @triton.jit
-def nearest(spec: tl.constexpr, x: tl.tensor) -> tl.tensor:
-    return (x + spec.rounder) - spec.rounder
+def nearest(config: Config, x: tl.tensor) -> tl.tensor:
+    """x rounded to a whole number, for |x| < rounder / 3."""
+    return (x + config.rounder) - config.rounder
 
 
 @triton.jit
-def finite(spec: tl.constexpr, x: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, -spec.largest), spec.largest)
+def clamp(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, -limit), limit)
 
 
 @triton.jit
-def constant(spec: tl.constexpr, value: tl.constexpr) -> tl.tensor:
-    """`tl.fma` would round a Python float to float32."""
-    return tl.full((), value, spec.compute)
+def constant(config: Config, value: tl.constexpr) -> tl.tensor:
+    """A constant in the compute format. `tl.fma` would round a Python float to float32."""
+    return tl.full((), value, config.compute)
 
 
 @triton.jit
-def _from_exponent_field(spec: tl.constexpr, whole: tl.tensor) -> tl.tensor:
+def _from_exponent_field(config: Config, whole: tl.tensor) -> tl.tensor:
     """The power of two whose exponent field is the low bits of `whole`. A field of 0 gives exactly 0."""
-    return (whole.to(spec.bits, bitcast=True) << spec.fraction_bits).to(spec.compute, bitcast=True)
+    return (whole.to(config.bits, bitcast=True) << config.fraction_bits).to(config.compute, bitcast=True)
 
 
 @triton.jit
-def _polynomial(spec: tl.constexpr, x: tl.tensor, name: tl.constexpr, dropped: tl.constexpr) -> tl.tensor:
-    """Without its `dropped` lowest terms, and divided by x that many times."""
-    coefficients: tl.constexpr = spec.exp2_coefficients if name == "exp2" else spec.log_coefficients
-    value = constant(spec, coefficients[0])
-    for index in tl.static_range(1, len(coefficients) - dropped):
-        value = tl.fma(value, x, constant(spec, coefficients[index]))
+def _polynomial(config: Config, x: tl.tensor, name: tl.constexpr, lowest: tl.constexpr) -> tl.tensor:
+    """sum(coefficients[k] * x**(k - lowest)) over k >= lowest, by Horner's rule."""
+    coefficients: tl.constexpr = config.exp2_coefficients if name == "exp2" else config.log_coefficients
+    value = constant(config, coefficients[len(coefficients) - 1])
+    for k in tl.static_range(len(coefficients) - 2, lowest - 1, -1):
+        value = tl.fma(value, x, constant(config, coefficients[k]))
     return value

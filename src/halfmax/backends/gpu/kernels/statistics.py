@@ -1,144 +1,108 @@
-"""The kinds of row statistics.
-
-Each `read`s a tile's values, names the `levels` whose maximum is the peak, gives the `terms` of its sums below a
-peak, and says how those sums are `rebased` when the peak rises.
-"""
+"""The row statistics that several ops share: the states of the online softmax, and sums that may overflow."""
 
 import triton
 import triton.language as tl
 
-from halfmax.backends.gpu.kernels.elementary import Frame, change_of_frame, exp, finite, frame_at
-from halfmax.backends.gpu.kernels.wide import Wide, plus, quotient, rounded, scaled, widen
+from halfmax.backends.gpu.args import Args
+from halfmax.backends.gpu.config import Config
+from halfmax.backends.gpu.kernels.base import Kernel
+from halfmax.backends.gpu.kernels.compensated import Compensated, compensated, plus, quotient, rounded, scaled
+from halfmax.backends.gpu.kernels.elementary import INF, clamp, exp, rescaling, shift_for
 from halfmax.backends.gpu.loops.axes import filled
-from halfmax.backends.gpu.loops.job import Job, Numbers
 from halfmax.backends.gpu.loops.summaries import Summary
 from halfmax.backends.gpu.loops.tiles import Tile, load
 
-HUGE = tl.constexpr(2.0**64)
 
-
-class Exponentials:
-    """The sum of exponentials, in the frame of the peak."""
-
-    sum_count = values_held = 1
+class PlainSums(Kernel):
+    """Sums that need no maximum, and so are never rescaled."""
 
     @triton.jit
-    def read(spec: tl.constexpr, job: Job, tile: Tile) -> tl.tuple:
-        return (load(spec, job, tile, "first", float("-inf")),)
+    def max_keys(config: Config, args: Args, values: tl.tuple) -> tl.tensor:
+        return filled(config.rows, config.lanes, 0, config.compute)
 
     @triton.jit
-    def levels(spec: tl.constexpr, values: tl.tuple) -> tl.tensor:
-        return values[0]
-
-    @triton.jit
-    def terms(spec: tl.constexpr, numbers: Numbers, peak: tl.tensor, values: tl.tuple) -> tl.tuple:
-        return (exp(spec, numbers, values[0], frame_at(spec, numbers, peak)),)
-
-    @triton.jit
-    def rebased(spec: tl.constexpr, numbers: Numbers, summary: Summary, peak: tl.tensor) -> tl.tuple:
-        return (scaled(summary.sums[0], decline(spec, numbers, summary.peak, peak)),)
-
-
-@triton.jit
-def read_with_second(spec: tl.constexpr, job: Job, tile: Tile) -> tl.tuple:
-    return load(spec, job, tile, "first", float("-inf")), load(spec, job, tile, "second", 0.0)
-
-
-@triton.jit
-def decline(spec: tl.constexpr, numbers: Numbers, old_peak: tl.tensor, new_peak: tl.tensor) -> tl.tensor:
-    return change_of_frame(spec, numbers, frame_at(spec, numbers, old_peak), frame_at(spec, numbers, new_peak))
-
-
-@triton.jit
-def terms_apart(spec: tl.constexpr, numbers: Numbers, peak: tl.tensor, values: tl.tuple) -> tl.tuple:
-    is_peak = values[0] == peak
-    return tl.where(is_peak, 0.0, exp(spec, numbers, values[0], frame_at(spec, numbers, peak))), is_peak
-
-
-@triton.jit
-def rebased_apart(spec: tl.constexpr, numbers: Numbers, summary: Summary, peak: tl.tensor) -> tl.tuple:
-    below, ties = summary.sums[0], summary.sums[1]
-    is_beaten = summary.peak < peak
-    beaten = rounded(ties) * exp(spec, numbers, summary.peak, frame_at(spec, numbers, peak))
-    below = plus(scaled(below, decline(spec, numbers, summary.peak, peak)), tl.where(is_beaten, beaten, 0.0))
-    return below, Wide(tl.where(is_beaten, 0.0, ties.high), tl.where(is_beaten, 0.0, ties.low))
-
-
-class PeakApart(Exponentials):
-    """The sum of the exponentials below the peak, which so cannot round away beside it, and a count of those at it."""
-
-    sum_count = 2
-    terms = terms_apart
-    rebased = rebased_apart
-
-
-@triton.jit
-def rest_of(spec: tl.constexpr, numbers: Numbers, summary: Summary) -> Wide:
-    """The sum of exp((x - peak) / temperature) without one maximum, from the sums of `PeakApart`."""
-    below = quotient(spec, summary.sums[0], widen(exp_of_peak(spec, numbers, summary.peak)))
-    return plus(below, tl.where(summary.peak == float("-inf"), 0.0, rounded(summary.sums[1]) - 1.0))
-
-
-@triton.jit
-def exp_of_peak(spec: tl.constexpr, numbers: Numbers, peak: tl.tensor) -> tl.tensor:
-    return exp(spec, numbers, finite(spec, peak), frame_at(spec, numbers, peak))
-
-
-@triton.jit
-def log_ratio(numbers: Numbers, x: tl.tensor, peak: tl.tensor, less: tl.tensor) -> tl.tensor:
-    """(x - peak) / temperature - less. The headroom keeps the difference finite if a temperature will shrink it."""
-    return tl.fma(tl.fma(x, numbers.headroom, -peak * numbers.headroom), numbers.per_temperature, -less)
-
-
-@triton.jit
-def nan_if_infinite(peak: tl.tensor) -> tl.tensor:
-    return peak - peak
-
-
-@triton.jit
-def plain_frame(shift: tl.tensor) -> Frame:
-    return Frame(tl.full(shift.shape, 0, shift.dtype), shift)
-
-
-class Gradients:
-    """The sum of `dy`, twice: the second is scaled down, for rows where the first overflows. There is no peak."""
-
-    sum_count = values_held = 2
-    left_out = 0.0
-
-    @triton.jit
-    def read(spec: tl.constexpr, job: Job, tile: Tile) -> tl.tuple:
-        return load(spec, job, tile, "first", 0.0), load(spec, job, tile, "second", 0.0)
-
-    @triton.jit
-    def levels(spec: tl.constexpr, values: tl.tuple) -> tl.tensor:
-        return filled(spec.rows, spec.lanes, 0, spec.compute)
-
-    @triton.jit
-    def terms(spec: tl.constexpr, numbers: Numbers, peak: tl.tensor, values: tl.tuple) -> tl.tuple:
-        return gradient_terms(values[1])
-
-    @triton.jit
-    def rebased(spec: tl.constexpr, numbers: Numbers, summary: Summary, peak: tl.tensor) -> tl.tuple:
+    def rescale(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
         return summary.sums
 
 
-@triton.jit
-def gradient_terms(terms: tl.tensor) -> tl.tuple:
-    return terms, terms * (1 / HUGE)
+class ExpSum(Kernel):
+    """Online softmax: the running maximum of the first value, and the sum of its shifted exponentials."""
+
+    sum_count = 1
+
+    @triton.jit
+    def read(config: Config, args: Args, tile: Tile) -> tl.tuple:
+        return (load(config, args, tile, "x", -INF),)
+
+    @triton.jit
+    def max_keys(config: Config, args: Args, values: tl.tuple) -> tl.tensor:
+        return values[0]
+
+    @triton.jit
+    def terms(config: Config, args: Args, row_max: tl.tensor, values: tl.tuple) -> tl.tuple:
+        return (exp(config, args, values[0], shift_for(config, args, row_max)),)
+
+    @triton.jit
+    def rescale(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
+        return (scaled(summary.sums[0], decay(config, args, summary.row_max, row_max)),)
 
 
 @triton.jit
-def gradient_total(spec: tl.constexpr, plain: Wide, shrunk: Wide) -> tl.tuple:
-    """The sum times a factor that keeps it well within range, and that factor."""
-    total = rounded(plain).to(spec.compute)
-    if spec.may_overflow:
-        is_safe = tl.abs(total) < HUGE
-        return tl.where(is_safe, total, rounded(shrunk)), tl.where(is_safe, 1.0, 1 / HUGE).to(spec.compute)
-    else:
-        return total, tl.full((), 1, spec.compute)
+def decay(config: Config, args: Args, old_max: tl.tensor, new_max: tl.tensor) -> tl.tensor:
+    """The factor by which shifted exponentials shrink when the maximum rises."""
+    return rescaling(config, args, shift_for(config, args, old_max), shift_for(config, args, new_max))
 
 
 @triton.jit
-def unshrunk(result: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    return result * tl.where(factor < 1.0, HUGE, 1.0)
+def terms_below_max(config: Config, args: Args, row_max: tl.tensor, values: tl.tuple) -> tl.tuple:
+    is_max = values[0] == row_max
+    return tl.where(is_max, 0.0, exp(config, args, values[0], shift_for(config, args, row_max))), is_max
+
+
+@triton.jit
+def rescale_below_max(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
+    """If the maximum has risen, the elements that were at it join the sum of those below."""
+    below, ties = summary.sums[0], summary.sums[1]
+    has_risen = summary.row_max < row_max
+    joining = rounded(ties) * exp(config, args, summary.row_max, shift_for(config, args, row_max))
+    below = plus(scaled(below, decay(config, args, summary.row_max, row_max)), tl.where(has_risen, joining, 0.0))
+    return below, Compensated(tl.where(has_risen, 0.0, ties.high), tl.where(has_risen, 0.0, ties.low))
+
+
+class ExpSumBelowMax(ExpSum):
+    """Sums the exponentials below the maximum, and counts the elements at it. So 1 + tiny does not round to 1."""
+
+    sum_count = 2
+    terms = terms_below_max
+    rescale = rescale_below_max
+
+
+@triton.jit
+def rest_of(config: Config, args: Args, summary: Summary) -> Compensated:
+    """sum(exp((x - row_max) / temperature)) - 1, from the sums of `ExpSumBelowMax`. It is 0 if all x are -inf."""
+    below = quotient(config, summary.sums[0], compensated(max_term(config, args, summary.row_max)))
+    return plus(below, tl.where(summary.row_max == -INF, 0.0, rounded(summary.sums[1]) - 1.0))
+
+
+@triton.jit
+def total_of(config: Config, args: Args, summary: Summary) -> Compensated:
+    """The sum of all the shifted exponentials, from the sums of `ExpSumBelowMax`."""
+    return plus(summary.sums[0], rounded(summary.sums[1]) * max_term(config, args, summary.row_max))
+
+
+@triton.jit
+def max_term(config: Config, args: Args, row_max: tl.tensor) -> tl.tensor:
+    """The maximum's own shifted exponential, which is between 0.7 and 1.42."""
+    return exp(config, args, clamp(row_max, config.largest), shift_for(config, args, row_max))
+
+
+@triton.jit
+def half_log_prob(args: Args, x: tl.tensor, row_max: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
+    """((x - row_max) / temperature - log_sum) / 2. Halving first keeps the difference from overflowing."""
+    return tl.fma(tl.fma(x, tl.full((), 0.5, x.dtype), -0.5 * row_max), args.derived.inv_temperature, -0.5 * log_sum)
+
+
+@triton.jit
+def nan_if_infinite(x: tl.tensor) -> tl.tensor:
+    """0 otherwise. A row whose maximum is infinite has no softmax, and adding this makes its results NaN."""
+    return x - x
