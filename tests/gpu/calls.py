@@ -2,6 +2,7 @@
 
 import numpy as np
 from gpu.mirror import on_mirrors
+from numpy.testing import assert_array_equal
 from support import (
     assert_judged_right,
     assert_loss_within_bounds,
@@ -10,11 +11,14 @@ from support import (
     inputs_for,
     labels,
     logits,
+    stored,
 )
 
 import halfmax as hm
-from halfmax.core.old_ops import Request
-from halfmax.frontends.torch.operator import compute
+from halfmax.core.declaration import OPS
+from halfmax.core.formats import format_of
+from halfmax.core.scalars import Scalars
+from halfmax.frontends.torch import entry
 
 
 def _public(op):
@@ -24,9 +28,18 @@ def _public(op):
     return call
 
 
-def _weighted(x, axis, lay_out):
-    b = np.abs(logits(x.shape, x.dtype, seed=1))
-    return [assert_within_bound("logsumexp", lay_out(x), axis=axis, b=lay_out(b))]
+def _extreme_weights(x, axis, lay_out):
+    """Signed weights from all of the format's range, on logits so large that adding log(b) to them rounds."""
+    form, rng, x = format_of(x.dtype), np.random.default_rng(1), x.copy()
+    for row, spacing in zip(_rows(x, axis), np.resize([128, 1024, 0, 1, 256], x.size), strict=False):
+        if spacing and form.name != "float16":
+            row[:] = stored(spacing * (1.5 * 2.0 ** (form.precision - 1) - rng.integers(0, 3, len(row))), form)
+    sizes = 2.0 ** rng.uniform(form.min_exponent, -form.min_exponent, x.shape)
+    b = stored(sizes * rng.choice([-1, 0, 1], x.shape), form)
+    value, sign = hm.logsumexp(lay_out(x), axis, b=lay_out(b), return_sign=True)
+    assert_judged_right(value, "logsumexp", x, axis=axis, b=b, return_sign=True)
+    assert_array_equal(sign.astype(float), hm.reference.logsumexp(x, axis, b=b, return_sign=True)[1])
+    return [value, sign]
 
 
 def _masked_and_blended(x, axis, lay_out):
@@ -34,30 +47,73 @@ def _masked_and_blended(x, axis, lay_out):
     return [assert_within_bound("softmax", lay_out(x), axis=axis, where=where, out=out, alpha=3.0, beta=0.5)]
 
 
-def _gradient_of(op):
-    def call(x, axis, lay_out):
-        dy = logits(x.shape, x.dtype, 1.0, 0.3, seed=1)
-        upstream = dy if op == "log_softmax" else dy.take([0], axis)
-        request = Request(f"{op}_gradient", (axis,), 1.0, 1.0, x.dtype.name)
-        got = on_mirrors(lambda x, upstream: compute(request, x, upstream, None))(lay_out(x), lay_out(upstream))
-        exact = hm.reference.log_softmax(x, axis)
-        if op == "log_softmax":
-            assert not hm.reference.violations(got, "log_softmax_backward", exact, dy, axis=axis).any()
-        else:
-            # A product with each row's upstream gradient, so the bound of softmax times alpha, row by row.
-            for row, x_row, scale in zip(*(_rows(each, axis) for each in (got, x, upstream)), strict=True):
-                assert_judged_right(row, "softmax", x_row, alpha=float(scale[0]))
-        return [got]
+def _softmax_gradient(x, axis, lay_out):
+    x, dy = _with_winners(x, axis, logits(x.shape, x.dtype, 1.0, 0.3, seed=1))
+    y = hm.reference.softmax(x, axis, temperature=0.7, dtype=x.dtype).copy(order="C")
+    return _gradient("softmax_gradient", x, dy, axis, y=lay_out(y), dy=lay_out(dy))
 
-    return call
+
+def _log_softmax_gradient(x, axis, lay_out):
+    x, dy = _with_winners(x, axis, logits(x.shape, x.dtype, 1.0, 0.3, seed=1))
+    return _gradient("log_softmax_gradient", x, dy, axis, x=lay_out(x), dy=lay_out(dy))
+
+
+def _logsumexp_gradient(x, axis, lay_out):
+    x, dy = x.copy(), logits(x.shape, x.dtype, 1.0, 0.3, seed=1).take([0], axis)
+    _rows(x, axis)[0][:] = -np.inf
+    return _gradient("logsumexp_gradient", x, dy, axis, x=lay_out(x), dy=lay_out(dy))
+
+
+def _gradient(name, logits, upstream, axis, **inputs):
+    """Run one of the ops that autograd calls, without the forward pass."""
+
+    def apply(dy, x=None, y=None):
+        given = tuple({"x": x, "y": y, "dy": dy}.get(each.name) for each in OPS[name].inputs)
+        return entry.apply(OPS[name], given, axis, Scalars(temperature=0.7), ("dx",), keepdims=True)[0]
+
+    got = on_mirrors(apply)(**inputs)
+    assert_judged_right(got, name, logits, upstream, axis=axis, temperature=0.7)
+    return [got]
 
 
 def _rows(array, axis):
-    return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
+    """A view of each row."""
+    moved = np.moveaxis(array, axis, -1)
+    return [moved[index] for index in np.ndindex(moved.shape[:-1])]
+
+
+def _with_winners(x, axis, weights):
+    """In every other row, one class has nearly all the probability and all the weight. It comes in a middle tile."""
+    x, weights = x.copy(), weights.copy()
+    for row, row_weights in list(zip(_rows(x, axis), _rows(weights, axis), strict=True))[::2]:
+        winner = len(row) * 4 // 7
+        row[winner], row_weights[:] = row.max() + (10 if x.dtype == "float16" else 30), 0
+        row_weights[winner] = 1
+    return x, weights
 
 
 def _cross_entropy(x, axis, lay_out):
     return assert_loss_within_bounds(lay_out(x), labels(x.shape, axis), axis=axis, reduction="none")
+
+
+def _probabilities(x, axis, lay_out):
+    x, target = _with_winners(x, axis, stored(hm.reference.softmax(x, axis), x.dtype).copy(order="C"))
+    target[np.isinf(x.astype(float))] = 0
+    return assert_loss_within_bounds(lay_out(x), lay_out(target), axis=axis, reduction="none")
+
+
+def _beyond_the_range(x, axis, lay_out):
+    """Every class but one has a log-probability that overflows, and so would the z-loss's upstream gradient."""
+    form = format_of(x.dtype)
+    x, weight = stored(np.full(x.shape, -0.8 * form.largest), form), np.full(x.shape[axis], 0.25, "float32")
+    for row in _rows(x, axis):
+        row[len(row) * 4 // 7] *= -1
+    target, options = labels(x.shape, axis), {"axis": axis, "label_smoothing": 0.1, "reduction": "none"}
+    loss = hm.cross_entropy(lay_out(x), target, weight=weight, **options)
+    assert_judged_right(loss, "cross_entropy", x, target, weight=weight, **options)
+    assert np.isfinite(loss).all()
+    options = {"axis": axis, "z_loss": 0.5, "reduction": "none"}
+    return [loss, *assert_loss_within_bounds(lay_out(x), target, **options)]
 
 
 def _smoothed_and_capped(x, axis, lay_out):
@@ -72,11 +128,14 @@ def _entropy(x, axis, lay_out):
 
 CALLS = {
     **{op: _public(op) for op in ("softmax", "log_softmax", "logsumexp", "softmax_backward", "log_softmax_backward")},
-    "weighted": _weighted,
+    "extreme weights": _extreme_weights,
     "masked and blended": _masked_and_blended,
-    "log_softmax_gradient": _gradient_of("log_softmax"),
-    "logsumexp_gradient": _gradient_of("logsumexp"),
+    "softmax_gradient": _softmax_gradient,
+    "log_softmax_gradient": _log_softmax_gradient,
+    "logsumexp_gradient": _logsumexp_gradient,
     "cross_entropy": _cross_entropy,
+    "probabilities": _probabilities,
+    "beyond the range": _beyond_the_range,
     "smoothed and capped": _smoothed_and_capped,
     "entropy": _entropy,
 }

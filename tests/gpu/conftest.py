@@ -6,12 +6,11 @@ import pytest
 import support
 from gpu.interpreter import HAS_GPU
 from gpu.mirror import on_mirrors
-from gpu.stand_in import a_gpu
+from gpu.stand_in import a_gpu, loop_shape
 
 import halfmax as hm
-from halfmax.backends.gpu import launch as launcher
-from halfmax.backends.gpu import plan, tilings
-from halfmax.frontends.torch import launch
+from halfmax.backends.gpu import launch, plan, tuning
+from halfmax.frontends.torch import launch as torch_launch
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -19,17 +18,23 @@ def _triton_cache(pytestconfig):
     os.environ.setdefault("TRITON_CACHE_DIR", str(pytestconfig.rootpath / ".pytest_cache" / "triton"))
 
 
+@pytest.fixture(autouse=True)
+def _usable_without_a_gpu(monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr(launch, "is_usable", lambda: True)
+
+
 @pytest.fixture
 def loops_run(monkeypatch):
     """Gives halfmax a GPU, and lists the loop shape of each call that reaches it."""
-    shapes, run = [], launcher.run
+    shapes = []
 
-    def noting(planned, *arrays):
-        shapes.append(planned.loop_shape)
-        run(planned, *arrays)
+    def noting(*arguments):
+        shapes.append(loop_shape(plan.make_plan(*arguments)))
+        return plan.make_plan(*arguments)
 
-    monkeypatch.setattr(launcher, "run", noting)
-    monkeypatch.setattr(launch, "_run", lambda *_: pytest.fail("a CPU kernel was given a GPU's tensors"))
+    monkeypatch.setattr(launch, "make_plan", noting)
+    monkeypatch.setattr(torch_launch, "on_cpu", lambda *_: pytest.fail("a CPU kernel was given a GPU's tensors"))
     with a_gpu():
         yield shapes
 
@@ -46,7 +51,7 @@ def limits(monkeypatch):
     """Changes the table of launch settings, so that small inputs reach the loops for large ones."""
 
     def change(**settings):
-        monkeypatch.setattr(tilings, "LIMITS", tilings.LIMITS._replace(**settings))
+        monkeypatch.setattr(tuning, "LIMITS", tuning.LIMITS._replace(**settings))
         plan.make_plan.cache_clear()
 
     yield change
@@ -56,16 +61,16 @@ def limits(monkeypatch):
 @pytest.fixture
 def few_programs(limits, monkeypatch):
     """The interpreter's time goes by the tile. So there every op has the lightest op's tiles, with more rows."""
-    crew_of = tilings.crew_of
+    launch_shape = tuning.launch_shape
 
-    def larger(cut, is_contiguous, rows, *others):
-        crew = crew_of(cut, is_contiguous, rows, *others)
-        return crew._replace(rows=max(crew.rows, min(1 << (rows - 1).bit_length(), 2**17 // cut.block)))
+    def larger(tile, is_contiguous, rows, *others):
+        shape = launch_shape(tile, is_contiguous, rows, *others)
+        return shape._replace(rows=max(shape.rows, min(1 << (rows - 1).bit_length(), 2**17 // tile.block)))
 
     limits(columns_on_chip=256)  # So that the contract's "long columns" are long here too.
     if not HAS_GPU:
-        monkeypatch.setattr(tilings, "crew_of", larger)
-        monkeypatch.setattr(tilings, "_per_thread", lambda demand: tilings.LIMITS.per_thread)
+        monkeypatch.setattr(tuning, "launch_shape", larger)
+        monkeypatch.setattr(tuning, "_per_thread", lambda cost: tuning.LIMITS.per_thread)
 
 
 def pytest_collection_modifyitems(config, items):

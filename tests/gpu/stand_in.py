@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from gpu.interpreter import HAS_GPU, interpreting
 
+from halfmax.backends.gpu import launch
 from halfmax.cli import gpus, main
 
 
@@ -19,6 +20,7 @@ def a_gpu():
         if not HAS_GPU:
             stack.enter_context(interpreting())
             stack.enter_context(tensors_passing_for_cuda())
+            stack.enter_context(mock.patch.object(launch, "is_usable", lambda: True))
             stack.enter_context(mock.patch.multiple(gpus, **_WITHOUT_A_GPU))
         yield
 
@@ -27,6 +29,12 @@ def tensors_passing_for_cuda():
     return mock.patch.multiple(
         torch.Tensor, create=True, is_cuda=property(lambda _: True), is_cpu=property(lambda _: False)
     )
+
+
+def loop_shape(plan):
+    """Such as "whole rows" or "split rotated rows"."""
+    schedule = {"whole_rows": "whole", "streamed_rows": "streamed"}.get(plan.launches[0][0].__name__, "split")
+    return f"{schedule} {'rotated ' * plan.config.is_rotated}{'rows' if plan.config.is_contiguous else 'columns'}"
 
 
 def _seconds_on_host(work):

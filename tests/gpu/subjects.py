@@ -5,7 +5,8 @@
 
 import statistics
 import sys
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 import triton
@@ -13,28 +14,22 @@ import triton.language as tl
 from gpu.stand_in import a_gpu
 
 import halfmax as hm
-from halfmax.backends.gpu import plan
-from halfmax.backends.gpu.kernels.ops import LogSoftmaxBackward
-from halfmax.backends.gpu.kernels.statistics import gradient_terms
-from halfmax.backends.gpu.loops.job import Numbers
+from halfmax.backends.gpu import launch
+from halfmax.backends.gpu.kernels import softmax
 from halfmax.cli import gpus
-from halfmax.core.scalars import Scalars
-from halfmax.frontends.torch import card
-
-NARROW_SUM = "log_softmax_backward_with_a_float16_sum"
+from halfmax.core.declaration import OPS, Request
+from halfmax.core.scalars import DEFAULT_SCALARS
 
 
-class NarrowSum(LogSoftmaxBackward):
+class NarrowSum(softmax.LogSoftmaxBackward):
     """The fault that halfmax exists to prevent, in a kernel that is otherwise the real one."""
 
     accumulator = tl.float16
 
     @triton.jit
-    def terms(spec: tl.constexpr, numbers: Numbers, peak: tl.tensor, values: tl.tuple) -> tl.tuple:
-        return gradient_terms(values[1].to(tl.float16))
-
-
-plan.OPS[NARROW_SUM] = NarrowSum
+    def terms(config: tl.constexpr, args, row_max, values):
+        dy = values[1].to(tl.float16)
+        return dy, dy * (1 / softmax.HUGE)
 
 
 def logsumexp(x):
@@ -46,13 +41,21 @@ def cross_entropy(logits, target):
 
 
 def narrow_sum(y, dy):
-    return _backward(NARROW_SUM, y, dy)
+    return run_as_backward(NarrowSum, y, dy)
 
 
-def _backward(op, y, dy):
-    out = torch.empty_like(y)
-    card.run(op, (1,), {"first": y, "second": dy, "out": out}, Scalars())
-    return out
+def run_as_backward(kernel, y, dy, scalars=DEFAULT_SCALARS):
+    """Run a kernel class that has the operands of `log_softmax_backward`, along axis 1."""
+    dx = torch.empty_like(y)
+    request = Request(_op_with(kernel), (1,), ("dx",), str(y.dtype).removeprefix("torch."))
+    launch.run(request, scalars, {"y": y, "dy": dy, "dx": dx})
+    return dx
+
+
+@cache
+def _op_with(kernel):
+    setattr(softmax, kernel.__name__, kernel)
+    return replace(OPS["log_softmax_backward"], kernel=f"softmax.{kernel.__name__}")
 
 
 def _time_both_sums(shapes):
@@ -60,8 +63,8 @@ def _time_both_sums(shapes):
     for shape in shapes:
         y, dy = hm.log_softmax(torch.randn(shape, device=device).half()), torch.randn(shape, device=device).half()
         seconds = []
-        for op in ("log_softmax_backward", NARROW_SUM):
-            call = partial(_backward, op, y, dy)
+        for kernel in (softmax.LogSoftmaxBackward, NarrowSum):
+            call = partial(run_as_backward, kernel, y, dy)
             call()
             replay = gpus.recorded(lambda call=call: [call().shape for _ in range(calls)])
             seconds.append(statistics.median(gpus.seconds_on_gpu(replay) for _ in range(5)) / calls)

@@ -9,7 +9,7 @@ from gpu.assembly import TARGETS, compiling_for
 from gpu.stand_in import tensors_passing_for_cuda
 
 import halfmax as hm
-from halfmax.backends.gpu import launch as launcher
+from halfmax.backends.gpu import launch
 
 HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 # AMD's "mix" instructions compute in float32.
@@ -42,6 +42,7 @@ CASES = {
     "an inner axis": (lambda x: hm.softmax_backward(x, like(x), 1), HALF, (8, 150, 16384), WHOLE, 64),
     "a few long rows": (lambda x: hm.log_softmax_backward(x, like(x)), HALF, (2, 2**32), SPLIT, 128),
     "gradient of log_softmax": (with_gradient(hm.log_softmax), BRAIN, (4096, 1024), WHOLE * 2, 128),
+    "gradient of softmax": (with_gradient(hm.softmax), HALF, (4096, 16384), WHOLE * 2, 128),
     "gradient of logsumexp": (with_gradient(lambda x: hm.logsumexp(x, 1)), DOUBLE, (4096, 256), WHOLE * 2, 128),
     "weights": (lambda x: hm.logsumexp(x, 1, b=like(x)), SINGLE, (4096, 64), WHOLE, 128),
     "a mask and a blend": (
@@ -58,7 +59,7 @@ CASES = {
 
 
 def compiled(target, call, *inputs):
-    launcher._compiled.clear()
+    launch._compiled.clear()
     with compiling_for(target) as kernels, tensors_passing_for_cuda():
         call(*inputs)
     return kernels
@@ -97,7 +98,7 @@ def test_a_narrow_sum_would_show(target):
 
 
 def test_threads_of_short_rows_never_wait_for_each_other():
-    """They would if Triton spread them over the tile's axes in another order than `kernels.axes` expects."""
+    """They would if Triton spread them over the tile's axes in another order than `loops.axes` expects."""
     (kernel,) = compiled("sm_90", hm.softmax, torch.empty(4096, 1024, dtype=HALF, device="meta"))
     assert not any(each.startswith("bar") for each in kernel.instructions)
     assert sum(each.startswith("shfl") for each in kernel.instructions) <= 20
@@ -105,9 +106,9 @@ def test_threads_of_short_rows_never_wait_for_each_other():
 
 def test_sizes_strides_and_scalars_are_not_compiled_in():
     def calls():
-        for rows, length, temperature in [(4096, 1024, 1.0), (1, 1024, 0.7), (17, 520, 1.0), (2**33, 1000, 2.0)]:
+        for rows, length, temperature in [(4096, 1024, 0.5), (1, 1024, 0.7), (17, 520, 1e-9), (2**33, 1000, 2.0)]:
             hm.softmax(torch.empty(rows, length, dtype=HALF, device="meta"), temperature=temperature)
 
     (kernel,) = compiled("sm_90", calls)
-    _, job, _ = kernel.compiled.src.signature.values()
-    assert set(re.findall(r"'(\S+?)'", repr(job))) == {"*fp16", "i64"}
+    _, args, _ = kernel.compiled.src.signature.values()
+    assert set(re.findall(r"'(\S+?)'", repr(args))) == {"*fp16", "i64"}

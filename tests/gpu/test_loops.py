@@ -8,7 +8,7 @@ from gpu.calls import CALLS
 from support import FORMATS, assert_same_bits, assert_within_bound, stored
 
 import halfmax as hm
-from halfmax.backends.gpu import tilings
+from halfmax.backends.gpu import tuning
 
 pytestmark = pytest.mark.usefixtures("arrays_on_gpu")
 
@@ -29,17 +29,17 @@ MIXES = [(call, loop, FORMATS[(i + j) % 4]) for i, call in enumerate(CALLS) for 
 @pytest.fixture
 def schedule(limits, monkeypatch):
     """Sets the small table, and gives a function that chooses between streaming and splitting."""
-    monkeypatch.setattr(tilings, "_per_thread", lambda demand: 16)
+    monkeypatch.setattr(tuning, "_per_thread", lambda cost: 16)
 
     def choose(loop):
-        monkeypatch.setattr(tilings, "is_streamed", lambda *_: loop.startswith("streamed"))
+        monkeypatch.setattr(tuning, "is_streamed", lambda *_: loop.startswith("streamed"))
         limits(on_chip=2048, part=4096, columns_on_chip=128, column_part=128)
 
     return choose
 
 
 def hard_logits(shape, axis, dtype):
-    """Rows that rise, so that every tile moves the peak, on offsets that need different frames. Some start masked."""
+    """Rising rows, so that every tile raises the maximum, at offsets that need different shifts. Some start masked."""
     rng, rows, length = np.random.default_rng(0), np.delete(shape, axis), shape[axis]
     offsets, rises = (np.resize(each, (*rows, 1)) for each in ([-100, 410, 0, 1800], [1, 60, 9]))
     x = offsets + rises * np.linspace(0, 1, length) + rng.normal(0, 1, (*rows, length))
@@ -165,7 +165,7 @@ def test_more_parts_than_one_program_takes(shape, axis, limits, loops_run):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_peak_that_rises_in_each_of_many_tiles_costs_nothing(dtype, limits, loops_run):
-    limits(per_thread=4, least_threads=64, on_chip=256)
+def test_a_maximum_that_rises_in_each_of_many_tiles_costs_nothing(dtype, limits, loops_run):
+    limits(per_thread=4, min_threads=64, on_chip=256)
     assert_within_bound("softmax", stored(np.linspace(0, 1, 16384), dtype))
     assert loops_run == ["streamed rows"]

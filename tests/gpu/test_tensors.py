@@ -8,6 +8,7 @@ from frameworks.calls import inputs
 from gpu import subjects
 from gpu.interpreter import DEVICE, HAS_GPU
 from gpu.stand_in import tensors_passing_for_cuda
+from halfmax.frontends.torch.operator import ROWS
 from support import assert_judged_right
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
@@ -15,7 +16,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import halfmax as hm
-from halfmax.frontends.torch.operator import ROWS
 from halfmax.verify.arrays import as_numpy
 
 needs_a_gpu = pytest.mark.skipif(not HAS_GPU, reason="the interpreter has no streams or graphs")

@@ -4,18 +4,20 @@ import itertools
 
 import pytest
 import torch
+from gpu.stand_in import loop_shape
 
-from halfmax.backends.gpu.plan import Array, make_plan
-from halfmax.backends.gpu.tilings import MAX_THREADS, WIDEST_WARP
-from halfmax.core.scalars import Scalars
+from halfmax.backends.gpu.plan import Layout, make_plan
+from halfmax.backends.gpu.tuning import MAX_THREADS, WIDEST_WARP
+from halfmax.core.declaration import OPS, Request
 
 LENGTHS = sorted({max(1, 2**power + step) for power in range(34) for step in (-8, -2, -1, 0, 1, 4)})
 
 
 def plan_for(op, dtype, shape, axis):
-    strides = torch.empty(shape, device="meta").stride()
-    names = ["first", "second", "out"] if op.endswith("backward") else ["first", "out"]
-    return make_plan(op, (axis,), tuple(Array(name, dtype, shape, strides, True) for name in names), Scalars())
+    x, op = torch.empty(shape, dtype=getattr(torch, dtype), device="meta"), OPS[op]
+    names = [each.name for each in (*op.inputs, op.outputs[0]) if not each.optional]
+    layouts = tuple(Layout(name, dtype, x.itemsize, shape, x.stride(), True) for name in names)
+    return make_plan(Request(op, (axis,), (names[-1],), dtype), layouts)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ def plan_for(op, dtype, shape, axis):
     ],
 )
 def test_the_loop_shapes_of_usual_inputs(op, shape, axis, loop):
-    assert plan_for(op, "bfloat16", shape, axis).loop_shape == loop
+    assert loop_shape(plan_for(op, "bfloat16", shape, axis)) == loop
 
 
 @pytest.mark.parametrize(
@@ -45,22 +47,22 @@ def test_every_plan_can_be_launched_and_cuts_a_row_by_its_length_alone(op, dtype
         cuts = set()
         for rows in (2, 3, 100, 4096):
             plan = plan_for(op, dtype, (rows, length) if axis else (length, rows), axis)
-            spec, sizes = plan.spec, plan.job.sizes
-            assert spec.threads in (WIDEST_WARP, 128, 256, MAX_THREADS)
-            assert spec.rows * spec.block <= 64 * spec.threads
-            assert sizes.parts <= max(1, spec.most_parts) and sizes.parts * sizes.part_length >= length
+            config, sizes = plan.config, plan.sizes
+            assert config.threads in (WIDEST_WARP, 128, 256, MAX_THREADS)
+            assert config.rows * config.block <= 64 * config.threads
+            assert sizes.parts <= max(1, config.max_parts) and sizes.parts * sizes.part_length >= length
             assert all(0 < programs < 2**31 for _, programs in plan.launches)
-            cuts.add((spec.repeats, spec.lanes, spec.slots, spec.most_parts, sizes.part_length))
+            cuts.add((config.repeats, config.lanes, config.slots, config.max_parts, sizes.part_length))
         assert len(cuts) == 1
 
 
 @pytest.mark.parametrize("shape", [(10_000, 10, 3), (10_000, 10, 40), (100, 300, 7), (1, 5000, 7)])
 def test_short_inner_axes_still_fill_their_tiles(shape):
     plan = plan_for("softmax", "float16", shape, 1)
-    units = plan.launches[0][1] // plan.job.sizes.parts
-    assert shape[0] * shape[2] > units * plan.spec.rows / 2
+    groups = plan.launches[0][1] // plan.sizes.parts
+    assert shape[0] * shape[2] > groups * plan.config.rows / 2
 
 
 def test_a_growing_row_needs_few_kernels():
-    specs = {plan_for("softmax", "float16", (32, length), 1).spec for length in range(1, 5000)}
-    assert len(specs) < 50
+    configs = {plan_for("softmax", "float16", (32, length), 1).config for length in range(1, 5000)}
+    assert len(configs) < 50
