@@ -8,7 +8,6 @@ from frameworks.calls import inputs
 from gpu import subjects
 from gpu.interpreter import DEVICE, HAS_GPU
 from gpu.stand_in import tensors_passing_for_cuda
-from halfmax.frontends.torch.operator import ROWS
 from support import assert_judged_right
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
@@ -63,12 +62,14 @@ def test_tracing_cuda_tensors_finds_the_operators():
     with FakeTensorMode():
         x, target = torch.empty(6, 20, device="cuda"), torch.empty(6, dtype=torch.int64, device="cuda")
         graph = make_fx(lambda x, target: (hm.softmax(x), hm.log_prob(x, target)))(x, target)
-    assert "halfmax.rows" in graph.code and "halfmax.scores" in graph.code
+    assert "halfmax.softmax" in graph.code and "halfmax.row_losses" in graph.code
 
 
 def test_the_operator_has_a_cuda_kernel(loops_run):
     x, cuda = randn(6, 20), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-    assert torch.equal(ROWS.redispatch(cuda, x, None, None, "softmax", [1], 1.0, 1.0, "float32"), hm.softmax(x))
+    (node,) = [each for each in make_fx(lambda x: hm.softmax(x))(x).graph.nodes if each.op == "call_function"]
+    loops_run.clear()
+    assert torch.equal(node.target.redispatch(cuda, x, *node.args[1:]), hm.softmax(x))
     assert loops_run == ["whole rows"] * 2
 
 

@@ -96,7 +96,7 @@ class LogSoftmaxBackward(FromResult):
 
 class SoftmaxGradient(FromResult):
     """y * (dy - sum(y * dy)), which cancels at a dominant y. There it is y * (dy * sum(y) - sum(y * dy)), with
-    both sums over the other elements. All sums are of y / 4, so that no difference overflows.
+    both sums over the other elements. It works with dy / 4, so that no difference overflows.
     """
 
     sum_count = 3
@@ -104,8 +104,8 @@ class SoftmaxGradient(FromResult):
     @triton.jit
     def terms(config: Config, args: Args, row_max: tl.tensor, values: tl.tuple) -> tl.tuple:
         y, dy = values
-        other = tl.where(y > DOMINANT, 0.0, 0.25 * y)
-        return 0.25 * y * dy, other, other * dy
+        other = tl.where(y > DOMINANT, 0.0, y)
+        return y * (0.25 * dy), other, other * (0.25 * dy)
 
     @triton.jit
     def conclude(config: Config, args: Args, rows: Rows, summary: Summary) -> tl.tuple:
@@ -115,8 +115,8 @@ class SoftmaxGradient(FromResult):
     def finish(config: Config, args: Args, tile: Tile, values: tl.tuple, row: tl.tuple) -> tl.tensor:
         y, dy = values
         all_products, others, other_products = row
-        weight, products = tl.where(y > DOMINANT, others, 0.25), tl.where(y > DOMINANT, other_products, all_products)
-        return 4.0 * chain_to_x(config, args, y * tl.fma(dy, weight, -products))
+        weight, products = tl.where(y > DOMINANT, others, 1.0), tl.where(y > DOMINANT, other_products, all_products)
+        return 4.0 * chain_to_x(config, args, y * tl.fma(0.25 * dy, weight, -products))
 
 
 class LogSoftmaxGradient(stats.ExpSumBelowMax):
