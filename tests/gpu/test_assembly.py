@@ -41,8 +41,8 @@ CASES = {
     "an odd width": (hm.softmax, BRAIN, (4096, 50257), STREAMED, 128),
     "an inner axis": (lambda x: hm.softmax_backward(x, like(x), 1), HALF, (8, 150, 16384), WHOLE, 64),
     "a few long rows": (lambda x: hm.log_softmax_backward(x, like(x)), HALF, (2, 2**32), SPLIT, 128),
-    "gradient of log_softmax": (with_gradient(hm.log_softmax), BRAIN, (4096, 1024), WHOLE * 2, 128),
-    "gradient of softmax": (with_gradient(hm.softmax), HALF, (4096, 16384), WHOLE * 2, 128),
+    "gradient of softmax": (with_gradient(hm.softmax), HALF, (4096, 8192), WHOLE * 2, 128),
+    "gradient of log_softmax": (with_gradient(lambda x: hm.log_softmax(x, 0)), BRAIN, (128, 65536), WHOLE * 2, 64),
     "gradient of logsumexp": (with_gradient(lambda x: hm.logsumexp(x, 1)), DOUBLE, (4096, 256), WHOLE * 2, 128),
     "weights": (lambda x: hm.logsumexp(x, 1, b=like(x)), SINGLE, (4096, 64), WHOLE, 128),
     "a mask and a blend": (

@@ -33,7 +33,7 @@ def schedule(limits, monkeypatch):
 
     def choose(loop):
         monkeypatch.setattr(tuning, "is_streamed", lambda *_: loop.startswith("streamed"))
-        limits(on_chip=2048, part=4096, columns_on_chip=128, column_part=128)
+        limits(on_chip=4096, part=4096, columns_on_chip=128, column_part=128)
 
     return choose
 

@@ -1,6 +1,7 @@
 """What a kernel knows at compile time. Triton drops the branches that these constants rule out."""
 
 import hashlib
+from collections.abc import Callable
 from fractions import Fraction
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import triton
 import triton.language as tl
 
-from halfmax.backends.gpu.kernels.base import Kernel
+from halfmax.backends.gpu.kernels.base import RowKernel
 from halfmax.backends.gpu.tuning import LaunchShape, TileShape
 from halfmax.core import coefficients
 from halfmax.core.formats import FLOAT32, Format
@@ -28,7 +29,7 @@ class Operand(NamedTuple):
 class Variant(NamedTuple):
     """Everything that a kernel is compiled for."""
 
-    kernel: type[Kernel]
+    kernel: type[RowKernel]
     compute: Format
     is_precise: bool
     """Whether the result is as wide as the arithmetic, so that it needs the accurate exp and compensated sums."""
@@ -53,7 +54,7 @@ class Constants:
         self.kernel, self.operands, self.is_precise = variant.kernel, variant.operands, variant.is_precise
         self.names = (*(each.name for each in variant.operands), *variant.scalars_used)
         self.leader, self.output = variant.operands[0].name, variant.operands[-1].name
-        self.has_finish, self.has_prepare = self.kernel.finish is not None, self.kernel.prepare is not None
+        self.has_finish, self.has_prepare = hasattr(self.kernel, "finish"), hasattr(self.kernel, "prepare")
         self.sums_may_overflow = any(each.dtype not in ("float16", "bool") for each in variant.operands[:-1])
         self.summary_fields = 1 + self.kernel.has_compensated_max + 2 * self.kernel.sum_count
         # Triton's comprehensions take tuples, but not ranges.
@@ -94,7 +95,7 @@ class Constants:
         return self._name
 
 
-config_of = cache(Constants)
+config_of: Callable[[Variant], Constants] = cache(Constants)
 
 # The type of every `config` parameter. mypy checks its attributes, and Triton needs it marked as a constant.
 if TYPE_CHECKING:

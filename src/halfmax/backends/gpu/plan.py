@@ -9,7 +9,7 @@ from halfmax.backends.gpu import tuning
 from halfmax.backends.gpu.args import Sizes, Strides
 from halfmax.backends.gpu.config import Config, Operand, Variant, config_of
 from halfmax.backends.gpu.geometry import Geometry, geometry_of
-from halfmax.backends.gpu.kernels.base import Kernel
+from halfmax.backends.gpu.kernels.base import RowKernel
 from halfmax.backends.gpu.loops import schedules
 from halfmax.core.declaration import Request
 from halfmax.core.formats import FLOAT32, FLOAT64
@@ -71,12 +71,12 @@ def make_plan(request: Request, layouts: tuple[Layout, ...]) -> Plan:
 def _choose_variant(request: Request, layouts: tuple[Layout, ...], geometry: Geometry, itemsize: int) -> Variant:
     """A vector has as many slots as fit 16 bytes at this `itemsize`."""
     module, name = str(request.op.kernel).split(".")
-    kernel: type[Kernel] = getattr(importlib.import_module(f"{__package__}.kernels.{module}"), name)
+    kernel: type[RowKernel] = getattr(importlib.import_module(f"{__package__}.kernels.{module}"), name)
     is_double = request.needs_float64 or any(each.dtype == "float64" for each in layouts)
-    is_precise = is_double or (request.dtype == "float32" and kernel.wants_precise_exp)
-    working, has_finish = kernel.values_held * (4 if is_double else 2 if is_precise else 1), kernel.finish is not None
-    held = (working if is_double else kernel.values_held) if has_finish and kernel.sum_count else 0
-    cost = tuning.RegisterCost(held, working, has_finish)
+    is_precise = is_double or (request.dtype == "float32" and kernel.is_precise)
+    working, has_finish = kernel.values_held * (4 if is_double else 2 if is_precise else 1), hasattr(kernel, "finish")
+    held = (working if is_double else kernel.values_held) * (2 if kernel.sum_count > 2 else 1)
+    cost = tuning.RegisterCost(held if has_finish and kernel.sum_count else 0, working, has_finish)
 
     tile = tuning.tile_shape(geometry.length, geometry.is_contiguous, itemsize, cost)
     alignment = math.gcd(geometry.rows, *geometry.other_strides(0)) if geometry.is_packed(0) else 1

@@ -68,7 +68,7 @@ class RegisterCost(NamedTuple):
     """The registers that an op needs for each element, where 16-bit softmax needs 1."""
 
     held: int
-    """While an element waits for its row's sums. 0 if the op has no sums or no per-element result."""
+    """While an element waits for its row's sums, doubled if those are many. 0 for an op in which none waits."""
     working: int
     """While it is being computed on."""
     has_finish: bool
@@ -113,7 +113,8 @@ def launch_shape(tile: TileShape, is_contiguous: bool, rows: int, alignment: int
     rows_per_thread = math.gcd(alignment, MAX_ROWS_PER_THREAD, 2 * per_thread // tile.repeats)
     wanted = max(LIMITS.min_columns, LIMITS.min_threads * rows_per_thread // tile.lanes, rows_to_fill)
     enough = max(_next_power_of_two(rows), MAX_ROWS_PER_THREAD, WIDEST_WARP // tile.lanes)
-    tile_rows = min(wanted, MAX_THREADS * per_thread // tile.block, enough)
+    max_threads = MAX_THREADS // 2 if cost.held > cost.working else MAX_THREADS  # Fewer threads get more registers.
+    tile_rows = min(wanted, max_threads * per_thread // tile.block, enough)
     rows_per_thread = min(rows_per_thread, tile_rows, tile_rows * tile.lanes // WIDEST_WARP or 1)
     threads = tile_rows * tile.block // max(tile.repeats * rows_per_thread, per_thread)
     return LaunchShape(tile_rows, rows_per_thread, max(threads, WIDEST_WARP))

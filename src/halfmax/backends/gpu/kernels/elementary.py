@@ -28,9 +28,9 @@ class ExpShift(NamedTuple):
 @triton.jit
 def shift_for(config: Config, args: Args, row_max: tl.tensor) -> ExpShift:
     """The shift that makes exp(row_max) about 1. Close maxima share an offset, so rescaling between them is exact."""
-    top = clamp(row_max, config.largest)
+    top = clamped(row_max, config.largest)
     steps = top * args.derived.inv_step
-    on_grid = clamp(nearest(config, steps) * args.derived.step, config.largest)
+    on_grid = clamped(nearest(config, steps) * args.derived.step, config.largest)
     offset = tl.where(tl.abs(steps) < NEAR_ZERO, 0.0, tl.where(tl.abs(steps) < config.rounder / 4, on_grid, top))
     return ExpShift(offset, nearest(config, (top - offset) * args.derived.rate))
 
@@ -96,7 +96,7 @@ def tanh_and_slope(config: Config, x: tl.tensor) -> tl.tuple:
 def exponent_of(config: Config, x: tl.tensor) -> tl.tensor:
     """floor(log2(|x|)) as a float, clamped so that 2**exponent and 2**-exponent are both normal."""
     field = (tl.abs(x).to(config.bits, bitcast=True) >> config.fraction_bits).to(tl.int32)
-    return clamp(field.to(config.compute) - config.exponent_bias, config.exponent_bias - 1.0)
+    return clamped(field.to(config.compute) - config.exponent_bias, config.exponent_bias - 1.0)
 
 
 @triton.jit
@@ -111,7 +111,7 @@ def nearest(config: Config, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def clamp(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+def clamped(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
     return tl.minimum(tl.maximum(x, -limit), limit)
 
 

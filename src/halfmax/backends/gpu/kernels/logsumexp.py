@@ -8,20 +8,20 @@ from halfmax.backends.gpu.config import Config
 from halfmax.backends.gpu.kernels import elementary as el
 from halfmax.backends.gpu.kernels.compensated import Compensated, compensated, either, rounded, scaled
 from halfmax.backends.gpu.kernels.elementary import INF, LN2_HIGH, LN2_LOW, NAN, ExpShift
-from halfmax.backends.gpu.kernels.softmax import chain_to_x, inverse_sum, probability
-from halfmax.backends.gpu.kernels.statistics import ExpSum, ExpSumBelowMax, rest_of
+from halfmax.backends.gpu.kernels.softmax import by_logits, probability, reciprocal
+from halfmax.backends.gpu.kernels.statistics import Exponentials, ExponentialsBelowMax, rest_of
 from halfmax.backends.gpu.loops.summaries import Summary
 from halfmax.backends.gpu.loops.tiles import Rows, Tile, load, load_per_row, store_per_row
 
 
-class LogSumExp(ExpSumBelowMax):
+class LogSumExp(ExponentialsBelowMax):
     @triton.jit
     def conclude(config: Config, args: Args, rows: Rows, summary: Summary) -> None:
         log_sum = el.log1p(config, rest_of(config, args, summary))
         store_per_row(config, args, rows, "y", tl.fma(summary.row_max, args.derived.inv_temperature, log_sum))
 
 
-class LogSumExpGradient(ExpSum):
+class LogSumExpGradient(Exponentials):
     """softmax(x) times the row's dy."""
 
     @triton.jit
@@ -32,13 +32,13 @@ class LogSumExpGradient(ExpSum):
     def conclude(config: Config, args: Args, rows: Rows, summary: Summary) -> tl.tuple:
         total = summary.sums[0]
         is_empty = total.high == 0.0  # Every x is -inf. Such a row gets zeros, and not 0 / 0.
-        inv_sum = either(is_empty, total, inverse_sum(config, summary.row_max, total))
+        inv_sum = either(is_empty, total, reciprocal(config, summary.row_max, total))
         return el.shift_for(config, args, summary.row_max), inv_sum, tl.where(is_empty, 0.0, rows.prepared)
 
     @triton.jit
     def finish(config: Config, args: Args, tile: Tile, values: tl.tuple, row: tl.tuple) -> tl.tensor:
         shift, inv_sum, dy = row
-        return chain_to_x(config, args, probability(config, args, values[0], shift, inv_sum) * dy)
+        return by_logits(config, args, probability(config, args, values[0], shift, inv_sum) * dy)
 
 
 @triton.jit
@@ -58,10 +58,10 @@ def _log_size(config: Config, args: Args, values: tl.tuple) -> Compensated:
 @triton.jit
 def _shift_for(config: Config, args: Args, log_size: Compensated) -> ExpShift:
     shift = el.shift_for(config, args, log_size.high)
-    return ExpShift(shift.offset, shift.power + el.clamp(log_size.low, 2 * config.exponent_bias))
+    return ExpShift(shift.offset, shift.power + el.clamped(log_size.low, 2 * config.exponent_bias))
 
 
-class WeightedLogSumExp(ExpSum):
+class WeightedLogSumExp(Exponentials):
     """log(sum(b * exp(x / temperature))) for weights of any sign and size. The shift follows the largest product."""
 
     values_held, has_compensated_max = 2, True
@@ -81,7 +81,7 @@ class WeightedLogSumExp(ExpSum):
         return (tl.where(b == 0.0, 0.0, tl.where(_log_size(config, args, values).high == INF, b * INF, term)),)
 
     @triton.jit
-    def rescale(config: Config, args: Args, summary: Summary, row_max: Compensated) -> tl.tuple:
+    def rebased(config: Config, args: Args, summary: Summary, row_max: Compensated) -> tl.tuple:
         old, new = _shift_for(config, args, summary.row_max), _shift_for(config, args, row_max)
         return (scaled(summary.sums[0], el.rescaling(config, args, old, new)),)
 

@@ -7,12 +7,12 @@ from halfmax.backends.gpu.args import Args
 from halfmax.backends.gpu.config import Config, has
 from halfmax.backends.gpu.kernels import statistics as stats
 from halfmax.backends.gpu.kernels.compensated import either, plus, quotient, rounded, scaled
-from halfmax.backends.gpu.kernels.elementary import INF, NAN, clamp, log1p, tanh_and_slope
+from halfmax.backends.gpu.kernels.elementary import INF, NAN, clamped, log1p, tanh_and_slope
 from halfmax.backends.gpu.loops.summaries import Summary
 from halfmax.backends.gpu.loops.tiles import Rows, Tile, gather, load, load_per_row, store_per_row
 
 
-class RowLosses(stats.ExpSumBelowMax):
+class RowLosses(stats.ExponentialsBelowMax):
     @triton.jit
     def read(config: Config, args: Args, tile: Tile) -> tl.tuple:
         return (_read_capped(config, args, tile),)
@@ -33,10 +33,10 @@ class RowLossesWithEntropy(RowLosses):
         return below, is_max, below * depth_of(args, values[0], row_max)
 
     @triton.jit
-    def rescale(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
+    def rebased(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
         # Every depth grows by the rise of the maximum.
-        below, ties = stats.rescale_below_max(config, args, summary, row_max)
-        rise = depth_of(args, clamp(summary.row_max, config.largest), clamp(row_max, config.largest))
+        below, ties = stats.rebased_below_max(config, args, summary, row_max)
+        rise = depth_of(args, clamped(summary.row_max, config.largest), clamped(row_max, config.largest))
         depths = scaled(summary.sums[2], stats.decay(config, args, summary.row_max, row_max))
         return below, ties, plus(depths, rounded(below) * rise)
 
@@ -61,13 +61,13 @@ class RowLossesWithCross(RowLosses):
     def terms(config: Config, args: Args, row_max: tl.tensor, values: tl.tuple) -> tl.tuple:
         z, q = values
         below, is_max = stats.terms_below_max(config, args, row_max, values)
-        half_gaps = tl.where(q == 0.0, 0.0, q * (0.5 * clamp(row_max, config.largest) - 0.5 * z))
+        half_gaps = tl.where(q == 0.0, 0.0, q * (0.5 * clamped(row_max, config.largest) - 0.5 * z))
         return below, is_max, half_gaps, q, tl.where(is_max, 0.0, q)
 
     @triton.jit
-    def rescale(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
-        below, ties = stats.rescale_below_max(config, args, summary, row_max)
-        half_rise = 0.5 * clamp(row_max, config.largest) - 0.5 * clamp(summary.row_max, config.largest)
+    def rebased(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
+        below, ties = stats.rebased_below_max(config, args, summary, row_max)
+        half_rise = 0.5 * clamped(row_max, config.largest) - 0.5 * clamped(summary.row_max, config.largest)
         mass, mass_below = summary.sums[3], either(summary.row_max < row_max, summary.sums[3], summary.sums[4])
         return below, ties, plus(summary.sums[2], rounded(mass) * half_rise), mass, mass_below
 

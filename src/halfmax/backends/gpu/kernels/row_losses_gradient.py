@@ -7,9 +7,9 @@ import triton.language as tl
 
 from halfmax.backends.gpu.args import Args
 from halfmax.backends.gpu.config import Config, has
-from halfmax.backends.gpu.kernels.base import Kernel
+from halfmax.backends.gpu.kernels.base import RowKernel
 from halfmax.backends.gpu.kernels.compensated import Compensated, compensated, quotient, rounded, two_sum
-from halfmax.backends.gpu.kernels.elementary import NAN, ExpShift, clamp, exp, exponent_of, power_of_two, shift_for
+from halfmax.backends.gpu.kernels.elementary import NAN, ExpShift, clamped, exp, exponent_of, power_of_two, shift_for
 from halfmax.backends.gpu.kernels.row_losses import capped, depth_of, is_ignored, read_q, read_target
 from halfmax.backends.gpu.kernels.statistics import nan_if_infinite
 from halfmax.backends.gpu.loops.tiles import Rows, Tile, load, load_per_row
@@ -39,7 +39,7 @@ class Coefficients(NamedTuple):
     is_ignored: tl.tensor
 
 
-class RowLossesGradient(Kernel):
+class RowLossesGradient(RowKernel):
     values_held = 2
 
     @triton.jit
@@ -51,7 +51,7 @@ class RowLossesGradient(Kernel):
         row_max, rest = load_per_row(config, args, rows, "row_max"), load_per_row(config, args, rows, "rest")
         shift = shift_for(config, args, row_max)
         shift = ExpShift(shift.offset, shift.power - 1.0)  # The total then exceeds 1, so no quotient overflows.
-        max_term = exp(config, args, clamp(row_max, config.largest), shift) + nan_if_infinite(row_max)
+        max_term = exp(config, args, clamped(row_max, config.largest), shift) + nan_if_infinite(row_max)
         total = two_sum(max_term, max_term * rest)
 
         dlog_prob, dentropy, dcross, dlogsumexp, inv_scale = _scaled_upstreams(config, args, rows)
@@ -88,7 +88,7 @@ class RowLossesGradient(Kernel):
         if has(config, "dcross"):
             gradient = term * tl.where(z == row.winner, row.winner_by_term, row.by_term)
         if has(config, "dlog_prob"):
-            is_target = tile.places == clamp(row.target - tile.start, config.block).to(tl.int32)
+            is_target = tile.places == clamped(row.target - tile.start, config.block).to(tl.int32)
             gradient = tl.where(is_target, tl.fma(term, row.target_by_term, row.target_constant), gradient)
         if has(config, "dentropy"):
             gradient = tl.fma(term * depth_of(args, z, row.row_max), row.by_depth, gradient)

@@ -17,17 +17,17 @@ DOMINANT = tl.constexpr(33 / 64)
 """At most one probability in a row exceeds this, even after rounding."""
 
 
-class Softmax(stats.ExpSum):
+class Softmax(stats.Exponentials):
     @triton.jit
     def conclude(config: Config, args: Args, rows: Rows, summary: Summary) -> tl.tuple:
-        return shift_for(config, args, summary.row_max), inverse_sum(config, summary.row_max, summary.sums[0])
+        return shift_for(config, args, summary.row_max), reciprocal(config, summary.row_max, summary.sums[0])
 
     @triton.jit
     def finish(config: Config, args: Args, tile: Tile, values: tl.tuple, row: tl.tuple) -> tl.tensor:
         return probability(config, args, values[0], row[0], row[1])
 
 
-class LogSoftmax(stats.ExpSumBelowMax):
+class LogSoftmax(stats.ExponentialsBelowMax):
     masked_result = float("-inf")
 
     @triton.jit
@@ -116,10 +116,10 @@ class SoftmaxGradient(FromResult):
         y, dy = values
         all_products, others, other_products = row
         weight, products = tl.where(y > DOMINANT, others, 1.0), tl.where(y > DOMINANT, other_products, all_products)
-        return 4.0 * chain_to_x(config, args, y * tl.fma(0.25 * dy, weight, -products))
+        return 4.0 * by_logits(config, args, y * tl.fma(0.25 * dy, weight, -products))
 
 
-class LogSoftmaxGradient(stats.ExpSumBelowMax):
+class LogSoftmaxGradient(stats.ExponentialsBelowMax):
     """dy - p * sum(dy) with p = softmax(x), which cancels where p > 1/2. There it is (1 - p) * sum(dy) less the
     other elements' sum(dy). After the two sums of exponentials come those of dy: of all, and of those below the max.
     """
@@ -137,8 +137,8 @@ class LogSoftmaxGradient(stats.ExpSumBelowMax):
         return below, is_max, dy, dy * (1 / HUGE), dy_below, dy_below * (1 / HUGE)
 
     @triton.jit
-    def rescale(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
-        below, ties = stats.rescale_below_max(config, args, summary, row_max)
+    def rebased(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
+        below, ties = stats.rebased_below_max(config, args, summary, row_max)
         sums, has_risen = summary.sums, summary.row_max < row_max
         return below, ties, sums[2], sums[3], either(has_risen, sums[2], sums[4]), either(has_risen, sums[3], sums[5])
 
@@ -151,7 +151,7 @@ class LogSoftmaxGradient(stats.ExpSumBelowMax):
         # The winner's logit if it has p > 1/2, and otherwise NaN, which equals no element.
         winner = tl.where(rounded(stats.rest_of(config, args, summary)) < 1.0, row_max, NAN)
         at_winner = tl.fma(rounded(quotient(config, sums[0], total)), dy_all, -dy_below)
-        share = dy_all * rounded(inverse_sum(config, row_max, total))
+        share = dy_all * rounded(reciprocal(config, row_max, total))
         return shift_for(config, args, row_max), share, scale, winner + stats.nan_if_infinite(row_max), at_winner
 
     @triton.jit
@@ -159,11 +159,11 @@ class LogSoftmaxGradient(stats.ExpSumBelowMax):
         x, dy = values
         shift, share, scale, winner, at_winner = row
         gradient = tl.where(x == winner, at_winner, tl.fma(exp(config, args, x, shift), -share, dy * scale))
-        return _unscaled(chain_to_x(config, args, gradient), scale)
+        return _unscaled(by_logits(config, args, gradient), scale)
 
 
 @triton.jit
-def inverse_sum(config: Config, row_max: tl.tensor, total: Compensated) -> Compensated:
+def reciprocal(config: Config, row_max: tl.tensor, total: Compensated) -> Compensated:
     return quotient(config, compensated(1.0 + stats.nan_if_infinite(row_max)), total)
 
 
@@ -175,7 +175,7 @@ def probability(config: Config, args: Args, x: tl.tensor, shift: ExpShift, inv_s
 
 
 @triton.jit
-def chain_to_x(config: Config, args: Args, gradient: tl.tensor) -> tl.tensor:
+def by_logits(config: Config, args: Args, gradient: tl.tensor) -> tl.tensor:
     """From the gradient by z = x / temperature to the one that the call wants."""
     return gradient * args.derived.inv_temperature if has(config, "dx") and has(config, "temperature") else gradient
 

@@ -5,15 +5,15 @@ import triton.language as tl
 
 from halfmax.backends.gpu.args import Args
 from halfmax.backends.gpu.config import Config
-from halfmax.backends.gpu.kernels.base import Kernel
+from halfmax.backends.gpu.kernels.base import RowKernel
 from halfmax.backends.gpu.kernels.compensated import Compensated, compensated, plus, quotient, rounded, scaled
-from halfmax.backends.gpu.kernels.elementary import INF, clamp, exp, rescaling, shift_for
+from halfmax.backends.gpu.kernels.elementary import INF, clamped, exp, rescaling, shift_for
 from halfmax.backends.gpu.loops.axes import filled
 from halfmax.backends.gpu.loops.summaries import Summary
 from halfmax.backends.gpu.loops.tiles import Tile, load
 
 
-class PlainSums(Kernel):
+class PlainSums(RowKernel):
     """Sums that need no maximum, and so are never rescaled."""
 
     @triton.jit
@@ -21,11 +21,11 @@ class PlainSums(Kernel):
         return filled(config.rows, config.lanes, 0, config.compute)
 
     @triton.jit
-    def rescale(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
+    def rebased(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
         return summary.sums
 
 
-class ExpSum(Kernel):
+class Exponentials(RowKernel):
     """Online softmax: the running maximum of the first value, and the sum of its shifted exponentials."""
 
     sum_count = 1
@@ -43,7 +43,7 @@ class ExpSum(Kernel):
         return (exp(config, args, values[0], shift_for(config, args, row_max)),)
 
     @triton.jit
-    def rescale(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
+    def rebased(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
         return (scaled(summary.sums[0], decay(config, args, summary.row_max, row_max)),)
 
 
@@ -60,7 +60,7 @@ def terms_below_max(config: Config, args: Args, row_max: tl.tensor, values: tl.t
 
 
 @triton.jit
-def rescale_below_max(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
+def rebased_below_max(config: Config, args: Args, summary: Summary, row_max: tl.tensor) -> tl.tuple:
     """If the maximum has risen, the elements that were at it join the sum of those below."""
     below, ties = summary.sums[0], summary.sums[1]
     has_risen = summary.row_max < row_max
@@ -69,31 +69,31 @@ def rescale_below_max(config: Config, args: Args, summary: Summary, row_max: tl.
     return below, Compensated(tl.where(has_risen, 0.0, ties.high), tl.where(has_risen, 0.0, ties.low))
 
 
-class ExpSumBelowMax(ExpSum):
+class ExponentialsBelowMax(Exponentials):
     """Sums the exponentials below the maximum, and counts the elements at it. So 1 + tiny does not round to 1."""
 
     sum_count = 2
     terms = terms_below_max
-    rescale = rescale_below_max
+    rebased = rebased_below_max
 
 
 @triton.jit
 def rest_of(config: Config, args: Args, summary: Summary) -> Compensated:
-    """sum(exp((x - row_max) / temperature)) - 1, from the sums of `ExpSumBelowMax`. It is 0 if all x are -inf."""
+    """sum(exp((x - row_max) / temperature)) - 1, from the sums of `ExponentialsBelowMax`. It is 0 if all x are -inf."""
     below = quotient(config, summary.sums[0], compensated(max_term(config, args, summary.row_max)))
     return plus(below, tl.where(summary.row_max == -INF, 0.0, rounded(summary.sums[1]) - 1.0))
 
 
 @triton.jit
 def total_of(config: Config, args: Args, summary: Summary) -> Compensated:
-    """The sum of all the shifted exponentials, from the sums of `ExpSumBelowMax`."""
+    """The sum of all the shifted exponentials, from the sums of `ExponentialsBelowMax`."""
     return plus(summary.sums[0], rounded(summary.sums[1]) * max_term(config, args, summary.row_max))
 
 
 @triton.jit
 def max_term(config: Config, args: Args, row_max: tl.tensor) -> tl.tensor:
     """The maximum's own shifted exponential, which is between 0.7 and 1.42."""
-    return exp(config, args, clamp(row_max, config.largest), shift_for(config, args, row_max))
+    return exp(config, args, clamped(row_max, config.largest), shift_for(config, args, row_max))
 
 
 @triton.jit

@@ -38,7 +38,7 @@ def accumulate(config: Config, args: Args, lanes: Summary, values: tl.tuple) -> 
     """Add a tile to each lane's own summary, so that threads need not communicate inside a loop."""
     row_max = _larger(config, lanes.row_max, _max_of_each_lane(config, args, values))
     sums, terms = (
-        config.kernel.rescale(config, args, lanes, row_max),
+        config.kernel.rebased(config, args, lanes, row_max),
         config.kernel.terms(config, args, row_max, values),
     )
     return Summary(row_max, [add(sums[at], sum_each_lane(config, terms[at])) for at in tl.tuple(config.each_sum)])
@@ -47,7 +47,7 @@ def accumulate(config: Config, args: Args, lanes: Summary, values: tl.tuple) -> 
 @triton.jit
 def merge_lanes(config: Config, args: Args, lanes: Summary) -> Summary:
     row_max = _max_along(config, lanes.row_max, LANES)
-    return Summary(row_max, [sum_lanes(config, each) for each in config.kernel.rescale(config, args, lanes, row_max)])
+    return Summary(row_max, [sum_lanes(config, each) for each in config.kernel.rebased(config, args, lanes, row_max)])
 
 
 @triton.jit
