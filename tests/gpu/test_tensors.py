@@ -15,7 +15,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import halfmax as hm
-from halfmax.frontends.torch.operator import ROWS
 from halfmax.verify.arrays import as_numpy
 
 needs_a_gpu = pytest.mark.skipif(not HAS_GPU, reason="the interpreter has no streams or graphs")
@@ -63,12 +62,14 @@ def test_tracing_cuda_tensors_finds_the_operators():
     with FakeTensorMode():
         x, target = torch.empty(6, 20, device="cuda"), torch.empty(6, dtype=torch.int64, device="cuda")
         graph = make_fx(lambda x, target: (hm.softmax(x), hm.log_prob(x, target)))(x, target)
-    assert "halfmax.rows" in graph.code and "halfmax.scores" in graph.code
+    assert "halfmax.softmax" in graph.code and "halfmax.row_losses" in graph.code
 
 
 def test_the_operator_has_a_cuda_kernel(loops_run):
     x, cuda = randn(6, 20), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-    assert torch.equal(ROWS.redispatch(cuda, x, None, None, "softmax", [1], 1.0, 1.0, "float32"), hm.softmax(x))
+    (node,) = [each for each in make_fx(lambda x: hm.softmax(x))(x).graph.nodes if each.op == "call_function"]
+    loops_run.clear()
+    assert torch.equal(node.target.redispatch(cuda, x, *node.args[1:]), hm.softmax(x))
     assert loops_run == ["whole rows"] * 2
 
 
