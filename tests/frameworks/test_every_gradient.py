@@ -136,20 +136,29 @@ def assert_within(got, exact, allowed):
     assert not wrong.any(), f"at {np.argwhere(wrong).tolist()}: {got[wrong]}, not {exact[wrong].astype(float)}"
 
 
+def assert_right_gradient(way, dtype, name, is_formula):
+    case, drawn = CASES[name], draw(dtype, seed=list(WAYS).index(way))
+    dy, operands = drawn[case.upstream], {each: drawn[each] for each in case.operands}
+    got = WAYS[way](case.function, dy, *operands.values())
+    exact, allowed = case.exact_and_bound(dy, dtype, **operands)
+    if is_formula:
+        allowed = allowed + cost_of_rounding_the_shift(case, dy, dtype, operands)
+    assert got.dtype == dtype
+    assert_within(got, exact, allowed)
+
+
 OTHER_FORMATS = [("torch", "bfloat16"), ("jax.jit", "float64"), ("another device", "float64")]
 
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("way", "dtype"), [(way, "float32") for way in WAYS] + OTHER_FORMATS)
 def test_a_gradient_keeps_its_bound_and_special_values(way, dtype, name):
-    case, drawn = CASES[name], draw(dtype, seed=list(WAYS).index(way))
-    dy, operands = drawn[case.upstream], {each: drawn[each] for each in case.operands}
-    got = WAYS[way](case.function, dy, *operands.values())
-    exact, allowed = case.exact_and_bound(dy, dtype, **operands)
-    if way in BY_FORMULA:
-        allowed = allowed + cost_of_rounding_the_shift(case, dy, dtype, operands)
-    assert got.dtype == dtype
-    assert_within(got, exact, allowed)
+    assert_right_gradient(way, dtype, name, way in BY_FORMULA)
+
+
+def test_so_does_jaxs_formula_for_other_devices(without_kernels):
+    for name in CASES:
+        assert_right_gradient("jax.jit", "float32", name, is_formula=True)
 
 
 MIXES = [
