@@ -1,0 +1,203 @@
+"""Intrinsics for register-blocked matrix products. A *tile* is a tuple of `rows * columns` accumulators, row by row."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from halfmax.backends.cpu.jit.functions import Value, intrinsic
+from halfmax.backends.cpu.jit.statics import constant
+from halfmax.backends.cpu.simd.arithmetic import fma
+from halfmax.backends.cpu.simd.lanes import halvings, lanes_below
+from halfmax.backends.cpu.simd.memory import CACHE_LINE, load
+from halfmax.backends.cpu.simd.quads import QUAD
+from halfmax.backends.cpu.simd.storage import Storage
+from halfmax.backends.cpu.simd.types import (
+    BYTE,
+    I32,
+    WORD,
+    Builder,
+    Lanes,
+    StreamType,
+    VecType,
+    call,
+    filled,
+    repeated,
+    shuffled,
+    unbundled,
+)
+
+
+class Tile(NamedTuple):
+    """A tile's shape. The left factor and the sums are in the compute format, and the right factor in `storage`."""
+
+    lanes: Lanes
+    storage: Storage
+    rows: int
+    columns: int
+
+    @property
+    def width(self) -> int:
+        return self.lanes.width
+
+    @property
+    def itemsize(self) -> int:
+        return self.lanes.bits // 8
+
+    @property
+    def step_bytes(self) -> int:
+        """How much of the right factor one step reads."""
+        return self.columns * self.width * self.storage.itemsize
+
+
+@intrinsic
+def zero_tile(builder: Builder, tile: Value) -> Value:
+    shape = tile.type.held
+    return _as_tuple(builder, shape, [filled(shape.lanes.floats, 0.0)] * (shape.rows * shape.columns))
+
+
+@intrinsic
+def row_addresses(builder: Builder, tile: Value, first: Value, stride: Value, available: Value) -> Value:
+    """The addresses of `tile.columns` rows. If fewer are available, the last one is repeated."""
+    last = builder.sub(available.ir, WORD(1))
+    rows = [WORD(each) for each in range(tile.type.held.columns)]
+    rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
+    addresses = [builder.add(first.ir, builder.mul(row, stride.ir)) for row in rows]
+    return Value(types.UniTuple(types.int64, len(rows)), cgutils.pack_array(builder, addresses))
+
+
+@intrinsic
+def inner_step(builder: Builder, tile: Value, sums: Value, a: Value, b: Value, index: Value, count: Value) -> Value:
+    """sums[i, j] += a[i, index:][:count] * b[j, index:][:count], lane by lane. `b` is from `row_addresses`."""
+    shape, zeros = tile.type.held, filled(tile.type.held.lanes.floats, 0.0)
+    is_live, rows = lanes_below(builder, shape.lanes, count.ir), _rows(builder, a, shape.rows)
+
+    def left(row: int) -> Any:
+        return builder.load(
+            builder.bitcast(_element(builder, shape, rows[row], index.ir), zeros.type.as_pointer()), align=1
+        )
+
+    def right(column: int) -> Any:
+        return builder.select(
+            is_live, _load(builder, shape, builder.extract_value(b.ir, column), index.ir, count.ir), zeros
+        )
+
+    return _add_products(builder, shape, sums, left, right)
+
+
+@intrinsic
+def outer_step(builder: Builder, tile: Value, sums: Value, a: Value, index: Value, b: Value, count: Value) -> Value:
+    """sums[i, j] += a[i, index] * the j-th vector at the address `b`. Each vector has `count` valid elements."""
+    shape, rows = tile.type.held, _rows(builder, a, tile.type.held.rows)
+
+    def left(row: int) -> Any:
+        return repeated(builder, builder.load(_element(builder, shape, rows[row], index.ir)), shape.width)
+
+    def right(column: int) -> Any:
+        return _load(builder, shape, b.ir, WORD(column * shape.width), count.ir)
+
+    return _add_products(builder, shape, sums, left, right)
+
+
+@intrinsic
+def store_tile(builder: Builder, tile: Value, c: Value, sums: Value, accumulates: Value) -> None:
+    """Write the tile to the matrix `c`, or add it."""
+    _write(builder, tile.type.held, c, cgutils.unpack_tuple(builder, sums.ir), accumulates)
+
+
+@intrinsic
+def store_lane_sums(builder: Builder, tile: Value, c: Value, sums: Value, accumulates: Value) -> None:
+    """Write the sum of each accumulator's lanes to the matrix `c`, or add it. Every shape of tile adds in one order."""
+    shape, vectors, pieces = tile.type.held, cgutils.unpack_tuple(builder, sums.ir), []
+    for at in range(0, len(vectors), QUAD):
+        first, second = (_fold(builder, *vectors[pair : pair + 2], 1) for pair in (at, at + 2))
+        totals = _fold(builder, first, second, 2)
+        while totals.type.count > QUAD:
+            totals = builder.fadd(*unbundled(builder, totals, 2))
+        pieces += unbundled(builder, totals, max(1, QUAD // shape.columns))
+    _write(builder, shape, c, pieces, accumulates)
+
+
+@intrinsic
+def copy_transposed(builder: Builder, tile: Value, c: Value, b: Value, index: Value, count: Value) -> None:
+    """Widen a vector from each row in `b`, from `index` on, and write that square to the matrix `c`, transposed."""
+    shape, width = tile.type.held, tile.type.held.width
+    vectors = [_load(builder, shape, row, index.ir, count.ir) for row in cgutils.unpack_tuple(builder, b.ir)]
+    for size in halvings(width):  # Swap the off-diagonal blocks of each size.
+        low = [lane + width - size if lane & size else lane for lane in range(width)]
+        for row in (row for row in range(width) if not row & size):
+            pair = vectors[row], vectors[row + size]
+            vectors[row], vectors[row + size] = (shuffled(builder, *pair, [at + by for at in low]) for by in (0, size))
+    for vector, pointer in zip(vectors, _places(builder, shape._replace(rows=width), c, vectors), strict=True):
+        builder.store(vector, pointer, align=1)
+
+
+@intrinsic
+def prefetch_step(builder: Builder, tile: Value, address: Value) -> None:
+    """Ask for as many bytes as one step reads. Any address will do: a prefetch never faults."""
+    for offset in range(0, tile.type.held.step_bytes, CACHE_LINE):
+        for_reading, into_every_level, of_data = I32(0), I32(3), I32(1)
+        line = builder.inttoptr(builder.add(address.ir, WORD(offset)), BYTE.as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_every_level, of_data)
+
+
+def _add_products(
+    builder: Builder, shape: Tile, sums: Value, left: Callable[[int], Any], right: Callable[[int], Any]
+) -> Value:
+    """The shorter side of the tile stays in registers, while the longer one passes through a single register."""
+    pairs = [(row, column) for row in range(shape.rows) for column in range(shape.columns)]
+    vec, totals = VecType(shape.lanes), cgutils.unpack_tuple(builder, sums.ir)
+    lefts: dict[int, Value] = {}
+    rights: dict[int, Value] = {}
+    for row, column in pairs if shape.rows > shape.columns else sorted(pairs, key=lambda pair: pair[1]):
+        lefts[row] = lefts.get(row) or Value(vec, left(row))
+        rights[column] = rights.get(column) or Value(vec, right(column))
+        at = row * shape.columns + column
+        totals[at] = fma.definition(builder, lefts[row], rights[column], Value(vec, totals[at])).ir
+    return _as_tuple(builder, shape, totals)
+
+
+def _fold(builder: Builder, a: Any, b: Any, run: int) -> Any:
+    """In each four lanes, interleave `a` and `b` in runs of `run` lanes, and add the upper half to the lower."""
+    width = a.type.count
+    order = (0, width, 1, width + 1) if run == 1 else (0, 1, width, width + 1)
+    low = [start + lane for start in range(0, width, QUAD) for lane in order]
+    return builder.fadd(shuffled(builder, a, b, low), shuffled(builder, a, b, [lane + 2 for lane in low]))
+
+
+def _write(builder: Builder, shape: Tile, c: Value, vectors: Sequence[Any], accumulates: Value) -> None:
+    places = list(zip(vectors, _places(builder, shape, c, vectors), strict=True))
+    with builder.if_else(accumulates.ir) as (adding, replacing):
+        with adding:
+            for vector, pointer in places:
+                builder.store(builder.fadd(vector, builder.load(pointer, align=1)), pointer, align=1)
+        with replacing:
+            for vector, pointer in places:
+                builder.store(vector, pointer, align=1)
+
+
+def _places(builder: Builder, shape: Tile, c: Value, vectors: Sequence[Any]) -> Iterator[Any]:
+    for row in _rows(builder, c, shape.rows):
+        for column in range(len(vectors) // shape.rows):
+            yield builder.gep(builder.inttoptr(row, vectors[0].type.as_pointer()), [WORD(column)])
+
+
+def _rows(builder: Builder, matrix: Value, count: int) -> list[Any]:
+    address, stride = cgutils.unpack_tuple(builder, matrix.ir)
+    return [builder.add(address, builder.mul(stride, WORD(row))) for row in range(count)]
+
+
+def _element(builder: Builder, shape: Tile, address: Any, index: Any) -> Any:
+    return builder.gep(builder.inttoptr(address, shape.lanes.floats.element.as_pointer()), [index])
+
+
+def _load(builder: Builder, shape: Tile, address: Any, index: Any, count: Any) -> Any:
+    source = Value(StreamType(shape.storage), builder.inttoptr(address, BYTE.as_pointer()))
+    return load.definition(
+        builder, constant(builder, shape.lanes), source, *(Value(types.int64, each) for each in (index, count))
+    ).ir
+
+
+def _as_tuple(builder: Builder, shape: Tile, vectors: Sequence[Any]) -> Value:
+    return Value(types.UniTuple(VecType(shape.lanes), len(vectors)), cgutils.pack_array(builder, vectors))
