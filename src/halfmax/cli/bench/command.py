@@ -16,6 +16,7 @@ from halfmax.cli.bench.cells import INTERFACES, Cell, Setting, measure, summariz
 from halfmax.cli.bench.gaussians_command import bench_gaussians
 from halfmax.cli.bench.ops import OPS
 from halfmax.cli.bench.peers import PEERS, installed_peers
+from halfmax.cli.bench.race_command import RACES, bench_race
 from halfmax.cli.bench.workloads import CALL_COST, DATA, GRID, Workload, fresh_workloads, own_workload
 from halfmax.cli.console import console, print_json, progress_bar
 from halfmax.cli.files import read_array
@@ -53,14 +54,22 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print every measurement as JSON.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw speed and error into this file.")] = None,
     gaussians: Annotated[bool, typer.Option("--gaussians", help="Time gaussians.chi2 instead.")] = False,
+    race: Annotated[str | None, typer.Option(help=f"Time one of these instead: {', '.join(RACES)}.")] = None,
 ) -> None:
     """Time halfmax against the installed peers, and measure everyone's error.
 
     Filters may be repeated or hold commas. With none, the softmax family runs on the whole grid, which takes
     many minutes. The losses run only if --op names them.
     """
+    has_filters = any([op, shape, data, peer, after_matmul, fresh, own, plot, interface])
+    if race is not None:
+        if has_filters or dtype or gaussians or device != "cpu":
+            raise ValueError("--race takes only --seed, --quick and --json")
+        if race not in RACES:
+            raise ValueError(f"--race is {race!r}; accepted: {', '.join(RACES)}")
+        return bench_race(race, seed, quick, as_json)
     if gaussians:
-        if any([op, dtype, shape, data, peer, after_matmul, fresh, own, plot, interface]):
+        if has_filters or dtype:
             raise ValueError("--gaussians takes only --device, --seed, --quick and --json")
         return bench_gaussians(device, seed, quick, as_json)
     gpu = None if device == "cpu" else gpus.find_gpu(device)
