@@ -24,12 +24,10 @@ import halfmax as hm
 from halfmax.backends.cpu.jit.machine_code import assembly
 from halfmax.backends.cpu.jit.recipe import Recipe
 from halfmax.backends.cpu.plan import choose_variant, recipe_of
-from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import TARGETS
 from halfmax.core.declaration import OPS as DECLARED
 from halfmax.core.declaration import Request
 from halfmax.core.formats import widen
-from halfmax.core.scalars import Scalars
 
 # Every op with every format, and each loop with each of either.
 MIXES = [(op, dtype, list(LOOPS)[(i + j) % 5]) for i, op in enumerate(OPS) for j, dtype in enumerate(FORMATS)]

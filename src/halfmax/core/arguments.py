@@ -10,7 +10,6 @@ import numpy as np
 from numpy.exceptions import AxisError
 
 from halfmax.core.formats import KERNEL_FORMATS, Array, format_of, require_format
-from halfmax.core.scalars import DEFAULT_SCALARS, Scalars
 
 Axis: TypeAlias = int | Sequence[int] | None
 Shape: TypeAlias = tuple[int, ...]
@@ -104,18 +103,6 @@ def check_own_memory(shape: Shape, byte_strides: Sequence[int], itemsize: int) -
                 f"out has byte strides {byte_strides}, so its elements may share memory; each needs its own"
             )
         span += stride * (size - 1)
-
-
-def row_scalars(temperature: Any, alpha: Any, beta: Any) -> Scalars:
-    """The checked scalars of the softmax family."""
-    if not type(temperature) is type(alpha) is type(beta) is float:
-        temperature = real_number(temperature, "temperature")
-        alpha, beta = real_number(alpha, "alpha"), real_number(beta, "beta")
-    if temperature == 1 and alpha == 1 and beta == 0:
-        return DEFAULT_SCALARS
-    check_temperature(temperature)
-    check_blend(alpha, beta, True)
-    return Scalars(temperature, alpha, beta)
 
 
 def check_broadcasts(mask_shape: Shape, shape: Shape) -> None:

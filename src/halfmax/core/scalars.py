@@ -3,8 +3,9 @@
 import math
 from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from halfmax.core.arguments import check_blend, check_temperature, real_number
 from halfmax.core.formats import FLOAT32, FLOAT64
 
 LOG2_E = Fraction("1.44269504088896340735992468100189213742664595")
@@ -46,6 +47,18 @@ class Scalars(NamedTuple):
 DEFAULT_SCALARS, _NAMES = Scalars(), Scalars._fields
 
 
+def row_scalars(temperature: Any, alpha: Any, beta: Any) -> Scalars:
+    """The checked scalars of the softmax family."""
+    if not type(temperature) is type(alpha) is type(beta) is float:
+        temperature = real_number(temperature, "temperature")
+        alpha, beta = real_number(alpha, "alpha"), real_number(beta, "beta")
+    if temperature == 1 and alpha == 1 and beta == 0:
+        return DEFAULT_SCALARS
+    check_temperature(temperature)
+    check_blend(alpha, beta, True)
+    return Scalars(temperature, alpha, beta)
+
+
 @lru_cache(maxsize=256)
 def temperature_fields(temperature: float, itemsize: int, is_precise: bool) -> dict[str, float]:
     compute = FLOAT32 if itemsize == 4 else FLOAT64
@@ -57,9 +70,9 @@ def temperature_fields(temperature: float, itemsize: int, is_precise: bool) -> d
     return {
         "rate": rate,
         "rate_error": float(exact_rate - Fraction(rate)) if is_precise else 0.0,
-        "per_rate": 1 / rate,
+        "inv_rate": 1 / rate,
         "step": step,
-        "per_step": 1 / step,
+        "inv_step": 1 / step,
         "headroom": headroom,
-        "per_temperature": 1 / (temperature * headroom),
+        "inv_temperature": 1 / (temperature * headroom),
     }

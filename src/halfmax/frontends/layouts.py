@@ -66,7 +66,8 @@ def plan_for_cpu(
 
     There is no plan if the input is empty, or if the op has no kernel of its own. `index` is the dtype of indices.
     """
-    op, aligned, results = request.op, aligned_layouts(request, inputs), {}
+    op, aligned = request.op, aligned_layouts(request, inputs)
+    results: dict[str, Layout] = {}
     for name, (shape, strides, format_name) in result_layouts(request, inputs).items():
         dtype = np.dtype(index if format_name == "int64" else format_name)
         results[name] = Layout(shape, tuple([each * dtype.itemsize for each in strides]), dtype)

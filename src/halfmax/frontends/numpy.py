@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from itertools import starmap
-from operator import itemgetter
+from functools import lru_cache, partial
+from operator import call, itemgetter
 from typing import Any
 
 import numpy as np
@@ -130,11 +129,8 @@ _planned = lru_cache(maxsize=4096)(plan_for_cpu)
 def _launcher(request: Request, scalars: Scalars, layouts: Any, out_layout: Any) -> _Launcher:
     plan: Any
     plan, results = _planned(request, layouts, out_layout)
-    packed_scalars, new_results = (
-        pack_scalars(scalars),
-        [(shape, dtype, None, 0, strides) for shape, strides, dtype in results],
-    )
-
+    packed_scalars = pack_scalars(scalars)
+    allocators = [partial(np.ndarray, shape, dtype, None, 0, strides) for shape, strides, dtype in results]
     places = [place for place, each in enumerate(layouts) if each]
     given = itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
 
@@ -142,7 +138,7 @@ def _launcher(request: Request, scalars: Scalars, layouts: Any, out_layout: Any)
         if out is not None:
             run_on_arrays(plan, packed_scalars, *[_apart_from(out, each) for each in given(inputs)], out)
             return [out]
-        results = [np.ndarray(*new_results[0])] if len(new_results) == 1 else [*starmap(np.ndarray, new_results)]
+        results: list[Array] = [*map(call, allocators)]
         run_on_arrays(plan, packed_scalars, *given(inputs), *results)
         return results
 
@@ -151,7 +147,7 @@ def _launcher(request: Request, scalars: Scalars, layouts: Any, out_layout: Any)
         """For an op that is made of others, an empty input, or a call that the op's planner declined."""
         if callable(request.op.kernel):
             return formulas.evaluate(FRAMEWORK, request, scalars, inputs, _run)
-        results = [*starmap(np.ndarray, new_results)] if out is None else [out]
+        results: list[Array] = [*map(call, allocators)] if out is None else [out]
         if any(each.size for each in results):
             for result, value in zip(results, formulas.evaluate(FRAMEWORK, request, scalars, inputs), strict=True):
                 result[...] = value

@@ -172,7 +172,8 @@ class _Factors:
         self.summed_axes = () if output == "row_loss" else tuple(range(rows.request.batch_axes, len(rows.shape)))
         self.row_count = math.prod([rows.shape[each] for each in self.summed_axes if each != axis])
         self.count: Any = self.row_count if output == "mean_loss" else 1
-        self.kernel_weight = self.target_weight = None
+        self.kernel_weight: Any = None
+        self.target_weight: Any = None
         self.of_weights = self.of_z_loss = 1.0
         if weight is not None:
             weight = framework.cast(weight, rows.widest)

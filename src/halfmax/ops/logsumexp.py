@@ -4,11 +4,11 @@ import math
 from types import EllipsisType
 from typing import Any, Literal, overload
 
-from halfmax.core.arguments import Axis, alias, row_scalars
+from halfmax.core.arguments import Axis, alias
 from halfmax.core.array_types import ArrayT, Numbers
 from halfmax.core.declaration import WHERE, Op, Operand, declare
 from halfmax.core.formulas import Rows, pullback
-from halfmax.core.scalars import LN2_HIGH, LN2_LOW
+from halfmax.core.scalars import LN2_HIGH, LN2_LOW, row_scalars
 from halfmax.frontends import frontend_for
 from halfmax.ops.softmax import BIAS, DBIAS, DX, X, normalised
 

@@ -4,10 +4,11 @@ import math
 from types import EllipsisType
 from typing import Any, NamedTuple
 
-from halfmax.core.arguments import Axis, alias, row_scalars
+from halfmax.core.arguments import Axis, alias
 from halfmax.core.array_types import ArrayT, Numbers
 from halfmax.core.declaration import WHERE, Op, Operand, declare
 from halfmax.core.formulas import Rows, pullback
+from halfmax.core.scalars import row_scalars
 from halfmax.frontends import frontend_for
 
 

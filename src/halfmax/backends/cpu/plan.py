@@ -130,5 +130,5 @@ def _storages(dtypes: list[Any], is_paired: bool) -> tuple[Storage | None, ...]:
 def _rates(scalars: Scalars, itemsize: int) -> Rates:
     fields = temperature_fields(scalars.temperature, itemsize, True)
     cap_rate = scalars.softcap and 2 * float(LOG2_E) / scalars.softcap
-    shared = [fields[name] for name in ("rate", "rate_error", "per_rate", "step", "per_step", "headroom")]
+    shared = [fields[name] for name in ("rate", "rate_error", "inv_rate", "step", "inv_step", "headroom")]
     return Rates(*shared, 1 / scalars.temperature, cap_rate)  # type: ignore[call-arg]

@@ -63,7 +63,7 @@ def encoded(scalars: Scalars, compute: Format, is_precise: bool) -> tuple[Scalar
         return np.array(number, compute.dtype).view(f"i{compute.itemsize}").item()
 
     fields = temperature_fields(scalars.temperature, compute.itemsize, is_precise)
-    derived = [fields[name] for name in ("rate", "rate_error", "per_rate", "step", "per_step")]
+    derived = [fields[name] for name in ("rate", "rate_error", "inv_rate", "step", "inv_step")]
     derived += [1 / scalars.temperature, 1 / (scalars.softcap or 1)]
     given = [
         bits(each) if isinstance(default, float) else each for each, default in zip(scalars, Scalars(), strict=True)

@@ -59,9 +59,9 @@ def by_kernel(request: Request, operand: Any, inputs: Sequence[Any]) -> list[Any
     if plan is None:
         return by_formula(request, operand, inputs)
     call = jax.ffi.ffi_call(FFI_TARGET, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results])
-    scalars = scalars_operand(DEFAULT_SCALARS) if operand is None else operand
+    packed = scalars_operand(DEFAULT_SCALARS) if operand is None else operand
     return call(
-        np.frombuffer(xla.portable_plan(plan), np.uint32), scalars, *[each for each in inputs if each is not None]
+        np.frombuffer(xla.portable_plan(plan), np.uint32), packed, *[each for each in inputs if each is not None]
     )
 
 

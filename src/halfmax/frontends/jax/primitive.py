@@ -43,7 +43,7 @@ def _varying_alike(inputs: Sequence[Any]) -> list[Any]:
 
     The transpose of that cast is the sum over devices that a replicated input's gradient needs.
     """
-    own = [frozenset() if each is None else jax.typeof(each).manual_axis_type.varying for each in inputs]
+    own: list[Any] = [frozenset() if each is None else jax.typeof(each).manual_axis_type.varying for each in inputs]
     missing = [tuple(frozenset().union(*own) - each) for each in own]
     return [
         jax.lax.pcast(each, axes, to="varying") if axes and each is not None else each
