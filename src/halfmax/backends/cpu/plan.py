@@ -86,7 +86,7 @@ def choose_variant(target: Target, request: Request, layouts: dict[str, Layout])
             size > 0 and not geometry.is_packed(slot, size) for slot, size in enumerate(itemsizes[:PER_ROW])
         ),
         itemsize=itemsize,
-        result_itemsize=layouts[request.results[0]][2].itemsize,
+        result_itemsize=np.dtype(request.dtype).itemsize,
         tiling=geometry.tiling,
         is_folded=geometry.fold.size > 1,
         is_split=geometry.is_split,

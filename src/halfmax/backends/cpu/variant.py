@@ -23,6 +23,7 @@ class Variant(NamedTuple):
     itemsize: int
     """Of the compute format: 4 or 8."""
     result_itemsize: int
+    """Of the request's format, which says how precise the arithmetic must be. A `wide` result may be stored wider."""
     tiling: Tiling
     is_folded: bool
     """See `Geometry.fold`."""

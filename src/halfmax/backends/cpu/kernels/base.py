@@ -51,8 +51,8 @@ class RowKernel:
     """Whether to prefetch explicitly. With little arithmetic, the hardware's prefetcher does better alone."""
     overlaps = False
     """Whether it is faster to write one tile's results while the next is summed."""
-    padding = 0.0
-    """Replaces the first value of an element that is masked, or past the row's end. Its second value is 0."""
+    padding = second_padding = 0.0
+    """They replace the two values of an element that is masked, or past the row's end."""
     masked_result = 0.0
     basis: type = Basis
     conclusion: type

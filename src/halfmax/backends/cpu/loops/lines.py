@@ -55,7 +55,7 @@ def read(config: Config, args: Args, lanes: Lanes, span: Span) -> tuple[Vec, Vec
     """Each element's two values, with the kernel's padding in the lanes that are masked or past the end."""
     first, second = _values(config, args, lanes, span)
     is_counted = first_lanes(lanes, span.size) & load_flags(lanes, span.line.mask, span.at, span.size)
-    return where(is_counted, first, config.op.padding), where(is_counted, second, 0.0)
+    return where(is_counted, first, config.op.padding), where(is_counted, second, config.op.second_padding)
 
 
 @kernel
