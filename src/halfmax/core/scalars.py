@@ -34,6 +34,9 @@ class Scalars(NamedTuple):
     """label_smoothing / classes: the share that every class gets."""
     z_loss: float = 0.0
     ignore_index: int = -100
+    p_weight: float = 0.5
+    q_weight: float = 0.5
+    """The two sides' shares of a mixture. 1 - p_weight would lose a small share in float32."""
 
     def used(self) -> tuple[str, ...]:
         """The names of those that differ from their defaults."""
