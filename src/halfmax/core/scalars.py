@@ -34,6 +34,10 @@ class Scalars(NamedTuple):
     """label_smoothing / classes: the share that every class gets."""
     z_loss: float = 0.0
     ignore_index: int = -100
+    top_k: float = 0.0
+    """A whole number, or 0 for no limit."""
+    top_p: float = 1.0
+    min_p: float = 0.0
     p_weight: float = 0.5
     q_weight: float = 0.5
     """The two sides' shares of a mixture. 1 - p_weight would lose a small share in float32."""

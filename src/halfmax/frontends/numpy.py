@@ -23,6 +23,7 @@ FRAMEWORK = formulas.Framework(
     sum=lambda values, axes: values.sum(axes, keepdims=True),
     max=lambda values, axes: values.max(axes, keepdims=True),
     take_along_axis=np.take_along_axis,
+    scatter=None,
     arange=lambda count, _: np.arange(count),
     widest=lambda _: np.float64,
     stop_gradient=lambda values: values,

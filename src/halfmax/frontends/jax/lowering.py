@@ -28,6 +28,7 @@ FRAMEWORK = formulas.Framework(
     sum=lambda values, axes: values.sum(axes, keepdims=True),
     max=lambda values, axes: values.max(axes, keepdims=True),
     take_along_axis=jnp.take_along_axis,
+    scatter=lambda array, index, values, axis: jnp.put_along_axis(array, index, values, axis, inplace=False),
     arange=lambda count, _: jnp.arange(count),
     widest=lambda _: jnp.float64 if jax.config.jax_enable_x64 else jnp.float32,
     stop_gradient=jax.lax.stop_gradient,

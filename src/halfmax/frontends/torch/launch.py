@@ -28,6 +28,7 @@ FRAMEWORK = formulas.Framework(
     sum=lambda values, axes: values.sum(axes, keepdim=True) if axes else values,
     max=lambda values, axes: values.amax(axes, keepdim=True) if axes else values,
     take_along_axis=lambda values, index, axis: torch.take_along_dim(values, index.long(), axis),
+    scatter=lambda array, index, values, axis: array.scatter(axis, index, values),
     arange=lambda count, beside: torch.arange(count, device=beside.device),
     widest=lambda beside: torch.float64 if beside.is_cpu or beside.is_cuda else torch.float32,
     stop_gradient=lambda values: values.detach(),
