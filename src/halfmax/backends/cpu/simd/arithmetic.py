@@ -156,7 +156,7 @@ _PAIRS = ((VecType, VecType), (VecType, types.Number), (types.Number, VecType))
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     _overload(getattr(operator, _name), _arithmetic(_instruction), *_PAIRS)
     _overload(getattr(operator, f"i{_name}"), _arithmetic(_instruction), *_PAIRS)
-for _name, _predicate in {"eq": "==", "lt": "<", "gt": ">"}.items():
+for _name, _predicate in {"eq": "==", "lt": "<", "gt": ">", "ge": ">="}.items():
     _overload(getattr(operator, _name), _comparison(_predicate), *_PAIRS)
 _overload(operator.neg, lambda builder, x: Value(x.type, builder.fneg(x.ir)), (VecType,))
 _overload(abs, _absolute, (VecType,))
