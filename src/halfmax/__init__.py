@@ -5,7 +5,9 @@ from halfmax.frontends.threads import get_num_threads, set_num_threads
 from halfmax.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
 from halfmax.ops.logsumexp import logsumexp
 from halfmax.ops.row_losses import entropy, log_prob, log_prob_and_entropy
+from halfmax.ops.sampling import sample
 from halfmax.ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
+from halfmax.ops.topk import topk_softmax
 from halfmax.verify.checking import check
 from halfmax.verify.comparison import compare
 from halfmax.verify.distances import relative_error
@@ -29,8 +31,10 @@ __all__ = [
     "logsumexp",
     "reference",
     "relative_error",
+    "sample",
     "set_num_threads",
     "softmax",
     "softmax_backward",
     "testing",
+    "topk_softmax",
 ]

@@ -15,6 +15,9 @@ LN2_LOW = 1.4286068203094172321e-6
 ORDINARY = 2.0**60
 """A temperature, alpha or beta within this factor of 1 is safe in float32, even with subnormals flushed to zero."""
 
+ROW_TEMPERATURE_LIMIT = 2.0**100
+"""In float32 arithmetic, the temperature of a single row is held within this factor of 1."""
+
 NEAR_ZERO = 10.0
 """A row whose maximum is within this many steps of 0 needs no offset. Farther out, every element that matters is
 within a factor of 2 of the offset, so subtracting the offset is exact."""

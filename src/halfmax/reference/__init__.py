@@ -13,6 +13,7 @@ from halfmax.reference.losses import (
     log_prob_and_entropy,
     log_prob_and_entropy_backward,
 )
+from halfmax.reference.sampling import sample, sampling_probabilities, topk_softmax, wrong_draws
 from halfmax.reference.softmax_ops import log_softmax, log_softmax_backward, softmax, softmax_backward
 
 OPS: dict[str, Callable[..., Array]] = {
@@ -34,8 +35,12 @@ __all__ = [
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
+    "sample",
+    "sampling_probabilities",
     "softmax",
     "softmax_backward",
+    "topk_softmax",
     "ulp_error",
     "violations",
+    "wrong_draws",
 ]

@@ -1,0 +1,1 @@
+"""The CPU kernels of `sample` and `topk_softmax`. docs/sampling.md describes the method."""
