@@ -23,7 +23,7 @@ from halfmax.frontends.torch import private
 
 FRAMEWORK = formulas.Framework(
     xp=torch,
-    cast=lambda values, dtype: values if values.dtype == dtype else values.to(dtype),
+    cast=lambda values, dtype: values if values.dtype == dtype else values.to(dtype=dtype),
     # To PyTorch, no axes means all of them.
     sum=lambda values, axes: values.sum(axes, keepdim=True) if axes else values,
     max=lambda values, axes: values.amax(axes, keepdim=True) if axes else values,
@@ -73,6 +73,13 @@ def unchecked(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Te
     return on_cpu(request, scalars, plan, inputs, out)
 
 
+@lru_cache(maxsize=4096)
+def direct_plan(request: Request, layouts: tuple[Any, ...]) -> Any:
+    """The `cpu_plan`, if the op has a kernel of its own and no index to check; otherwise None."""
+    has_index = any(each and operand.kind == "index" for operand, each in zip(request.op.inputs, layouts, strict=True))
+    return None if has_index or callable(request.op.kernel) else cpu_plan(request, layouts, None)
+
+
 def layouts_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([None if each is None else (each.shape, each.stride(), each.dtype) for each in tensors])
 
@@ -100,18 +107,20 @@ def _in_numpys_terms(shape: Any, strides: tuple[int, ...], dtype: Any) -> tuple[
 
 
 def on_cpu(request: Request, scalars: Scalars, planned: Any, inputs: Sequence[Any], out: Tensor | None) -> list[Tensor]:
-    (plan, layouts), first = planned, inputs[0]
-    results = (
-        [out]
-        if out is not None
-        else [
-            torch.empty_like(first) if each is None else first.new_empty_strided(each[0], each[1], dtype=each[2])
-            for each in layouts
-        ]
-    )
+    (plan, layouts), first, results, addresses = planned, inputs[0], [], []
+    for each in layouts:
+        if out is not None:
+            results.append(out)
+        else:
+            results.append(
+                torch.empty_like(first) if each is None else first.new_empty_strided(*each[:2], dtype=each[2])
+            )
     if plan is None:
         return _filled_by_formula(request, scalars, inputs, results)
-    run(plan, pack_scalars(scalars), *[each.data_ptr() for each in (*inputs, *results) if each is not None])
+    for each in (*inputs, *results):
+        if each is not None:
+            addresses.append(each.data_ptr())
+    run(plan, pack_scalars(scalars), *addresses)
     return results
 
 
