@@ -35,6 +35,10 @@ class Framework(NamedTuple):
     """The widest float dtype on the device of an array."""
     stop_gradient: Callable[[Any], Any]
     vjp: Any
+    matmul: Callable[[Any, Any], Any]
+    """In the operands' own format, whatever autocast or JAX's default precision would choose."""
+    scan: Any = None
+    """`jax.lax.scan`, where a Python loop would be unrolled."""
 
 
 class _Signature(NamedTuple):

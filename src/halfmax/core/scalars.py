@@ -34,6 +34,8 @@ class Scalars(NamedTuple):
     """label_smoothing / classes: the share that every class gets."""
     z_loss: float = 0.0
     ignore_index: int = -100
+    scale: float = 1.0
+    """Multiplies attention's scores."""
     top_k: float = 0.0
     """A whole number, or 0 for no limit."""
     top_p: float = 1.0
@@ -47,7 +49,7 @@ class Scalars(NamedTuple):
         return tuple([_NAMES[place] for place in range(len(_NAMES)) if self[place] != DEFAULT_SCALARS[place]])
 
     def need_float64(self) -> bool:
-        factors = (self.temperature, self.alpha, self.beta)
+        factors = (self.temperature, self.alpha, self.beta, self.scale)
         return not all([each == 0 or 1 / ORDINARY <= abs(each) <= ORDINARY for each in factors])
 
 

@@ -28,6 +28,7 @@ FRAMEWORK = formulas.Framework(
     widest=lambda _: np.float64,
     stop_gradient=lambda values: values,
     vjp=None,
+    matmul=np.matmul,
 )
 
 _DTYPES = frozenset(each.dtype for each in KERNEL_FORMATS)

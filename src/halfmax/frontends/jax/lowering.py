@@ -33,6 +33,8 @@ FRAMEWORK = formulas.Framework(
     widest=lambda _: jnp.float64 if jax.config.jax_enable_x64 else jnp.float32,
     stop_gradient=jax.lax.stop_gradient,
     vjp=jax.vjp,
+    matmul=lambda a, b: jnp.matmul(a, b, precision="highest"),
+    scan=jax.lax.scan,
 )
 
 

@@ -21,6 +21,14 @@ from halfmax.core.scalars import Scalars
 from halfmax.frontends.layouts import as_returned, plan_for_cpu, result_layouts
 from halfmax.frontends.torch import private
 
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_meta or not torch.is_autocast_enabled(a.device.type):
+        return a @ b
+    with torch.autocast(a.device.type, enabled=False):
+        return a @ b
+
+
 FRAMEWORK = formulas.Framework(
     xp=torch,
     cast=lambda values, dtype: values if values.dtype == dtype else values.to(dtype=dtype),
@@ -33,6 +41,7 @@ FRAMEWORK = formulas.Framework(
     widest=lambda beside: torch.float64 if beside.is_cpu or beside.is_cuda else torch.float32,
     stop_gradient=lambda values: values.detach(),
     vjp=lambda function, primal: torch.func.vjp(function, primal),
+    matmul=_matmul,
 )
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
