@@ -54,6 +54,7 @@ def test_every_operator_that_a_graph_can_hold_passes_opcheck():
             hm.logsumexp(x, 1, b=z[0], return_sign=True)[0],
             hm.softmax_backward(x, z),
             hm.log_softmax_backward(x, z),
+            hm.attention(x, z, z, causal=True),
             hm.log_prob(x, index),
             hm.entropy(x, 0, softcap=2.0),
             hm.cross_entropy(x, index, label_smoothing=0.1, reduction="none"),

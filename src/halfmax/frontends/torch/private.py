@@ -20,6 +20,7 @@ _dispatch_modes = _private(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _is_tracing = _private(torch._C, "_is_tracing", torch.jit.is_tracing)
 _has_storage = _private(torch._C, "_has_storage", lambda tensor: False)
 _is_zero_tensor = _private(Tensor, "_is_zerotensor", lambda tensor: True)
+attention_backward = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward", None)
 _is_compiling = torch.compiler.is_compiling
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
