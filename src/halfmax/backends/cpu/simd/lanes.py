@@ -8,7 +8,17 @@ from numba.core import cgutils, types
 
 from halfmax.backends.cpu.jit.functions import Value, intrinsic
 from halfmax.backends.cpu.simd.arithmetic import maximum
-from halfmax.backends.cpu.simd.types import I32, Builder, FlagsType, Lanes, VecType, bundled, repeated, unbundled
+from halfmax.backends.cpu.simd.types import (
+    I32,
+    Builder,
+    FlagsType,
+    Lanes,
+    VecType,
+    bundled,
+    repeated,
+    shuffled,
+    unbundled,
+)
 
 
 @intrinsic
@@ -60,6 +70,18 @@ def sum_of_vectors(builder: Builder, bundle: Value) -> Value:
     return _as_tree(builder, bundle, lambda _, a, b: Value(a.type, builder.fadd(a.ir, b.ir)))
 
 
+@intrinsic
+def spread_max(builder: Builder, vector: Value) -> Value:
+    """The largest lane, in every lane. The vector must hold no NaN."""
+    return _across_lanes(builder, vector, maximum.definition)
+
+
+@intrinsic
+def spread_sum(builder: Builder, vector: Value) -> Value:
+    """The sum of the lanes, in every lane."""
+    return _across_lanes(builder, vector, lambda _, a, b: Value(a.type, builder.fadd(a.ir, b.ir)))
+
+
 def lanes_below(builder: Builder, lanes: Lanes, count: Any) -> Any:
     numbers = lanes.of(I32)(list(range(lanes.width)))
     return builder.icmp_signed("<", numbers, repeated(builder, builder.trunc(count, I32), lanes.width))
@@ -71,6 +93,14 @@ def _as_tree(builder: Builder, bundle: Value, combine: Callable[..., Value]) -> 
     while len(vectors) > 1:
         vectors = [combine(builder, *vectors[pair : pair + 2]) for pair in range(0, len(vectors), 2)]
     return vectors[0]
+
+
+def _across_lanes(builder: Builder, vector: Value, combine: Callable[..., Value]) -> Value:
+    width = vector.type.lanes.width
+    for size in halvings(width):
+        partners = shuffled(builder, vector.ir, vector.ir, [lane ^ size for lane in range(width)])
+        vector = combine(builder, vector, Value(vector.type, partners))
+    return vector
 
 
 def halvings(width: int) -> list[int]:
