@@ -179,6 +179,7 @@ ATTENTION = declare(
         options=_OPTIONS,
         formula=attention_blocks.forward,
         kernel=None,
+        planner="halfmax.backends.cpu.attention.plan:make_plan",
         gradient=ATTENTION_GRADIENT,
         result_shapes=_result_shapes,
     )

@@ -1,0 +1,197 @@
+"""The summaries of one block of keys. A *tile* is the rows whose scores are in scratch at one time."""
+
+import math
+from typing import NamedTuple
+
+from halfmax.backends.cpu.attention.config import Config
+from halfmax.backends.cpu.attention.layout import BLOCK, COLUMN_AXIS, ROW_AXIS, Args
+from halfmax.backends.cpu.attention.masks import HIDDEN, Span, apply_masks, find_spans, span_of, union_of_spans
+from halfmax.backends.cpu.attention.rows import Unit, contiguous_rows, scaled_queries, strides
+from halfmax.backends.cpu.attention.summaries import clear, elements, is_finite, shift_of, value_sums
+from halfmax.backends.cpu.jit.functions import kernel, subroutine
+from halfmax.backends.cpu.kernels.elementary import capped, exp
+from halfmax.backends.cpu.products import (
+    Matrix,
+    Upcoming,
+    below,
+    beside,
+    inner_products,
+    pack,
+    pack_transposed,
+    packed_product,
+    row_combinations,
+)
+from halfmax.backends.cpu.simd.arithmetic import maximum, splat, where
+from halfmax.backends.cpu.simd.lanes import max_of_vectors, spread_lane, spread_max, sum_of_vectors
+from halfmax.backends.cpu.simd.memory import load, store, stream
+
+
+class Block(NamedTuple):
+    start: int
+    """The position of its first key, which is row 0 of these matrices."""
+    keys: Matrix
+    values: Matrix
+
+
+class Tile(NamedTuple):
+    first_row: int
+    rows: int
+    span: Span
+    summaries: Matrix
+
+
+@subroutine
+def summarize(config: Config, args: Args, unit: Unit, start: int, summaries: Matrix) -> bool:
+    """Summarize the block at `start` for each of the unit's rows. If none sees a key, write nothing and give False."""
+    span = find_spans(config, args, unit.rows, start)
+    if span.start >= span.end:
+        return False
+    block = _read_block(config, args, unit, start, span)
+    for row in range(0, unit.rows, args.sizes.tile_rows):
+        rows = min(args.sizes.tile_rows, unit.rows - row)
+        tile = Tile(row, rows, union_of_spans(config, args, row, rows), below(summaries, row))
+        if tile.span.start >= tile.span.end:
+            clear(config, args, tile.summaries, rows)
+            continue
+        _score(config, args, block, tile)
+        _exponentiate(config, args, block, tile)
+        _sum_values(config, args, block, tile)
+        for inner in range(rows):
+            # A hidden value has the weight 0, and 0 times NaN or an infinity is NaN.
+            own = span_of(args, row + inner)
+            hides = args.sizes.has_where | args.sizes.has_bias or own.start > tile.span.start or own.end < tile.span.end
+            sums = elements(config, value_sums(config, tile.summaries), inner)
+            if hides and not is_finite(config, sums, args.sizes.value_size):
+                _sum_visible_values(config, args, block, tile, inner)
+    return True
+
+
+@kernel
+def _read_block(config: Config, args: Args, unit: Unit, start: int, span: Span) -> Block:
+    """Make the keys and values in `span` contiguous, and pack them if the rows are many."""
+    sizes, offsets, count = args.sizes, args.offsets, span.end - span.start
+    across, down = strides(args, COLUMN_AXIS), strides(args, ROW_AXIS)
+    keys = below(Matrix(unit.operands.key, down.key), start + span.start)
+    values = below(Matrix(unit.operands.value, down.value), start + span.start)
+    key_bytes, value_bytes = config.key.storage.itemsize, config.value.storage.itemsize
+    keys = contiguous_rows(args.scratch + offsets.gathered_keys, keys, across.key, count, sizes.size, key_bytes)
+    values = contiguous_rows(
+        args.scratch + offsets.gathered_values, values, across.value, count, sizes.value_size, value_bytes
+    )
+    if sizes.is_packed:
+        pack_transposed(config.key, _key_panels(config, args, span.start, 0), keys, count, sizes.size)
+        pack(config.value, _value_panels(config, args, span.start), values, sizes.value_size, count)
+    return Block(start, below(keys, -span.start), below(values, -span.start))
+
+
+@kernel
+def _score(config: Config, args: Args, block: Block, tile: Tile) -> None:
+    (start, end), size, queries = tile.span, args.sizes.size, below(scaled_queries(args), tile.first_row)
+    scores = beside(_scores(args), start * config.itemsize)
+    if not args.sizes.is_packed:
+        values = below(block.values, start)
+        upcoming = Upcoming(values.address, values.stride, args.sizes.value_size * config.value.storage.itemsize)
+        inner_products(config.key, scores, queries, below(block.keys, start), tile.rows, end - start, size, upcoming)
+        return
+    for at in range(0, size, config.chain):
+        factors, panels = beside(queries, at * config.itemsize), _key_panels(config, args, start, at)
+        packed_product(
+            config.key, scores, factors, panels, tile.rows, end - start, min(config.chain, size - at), at > 0
+        )
+
+
+@kernel
+def _exponentiate(config: Config, args: Args, block: Block, tile: Tile) -> None:
+    """Turn the scores into weights, and write each row's maximum and sum."""
+    bundle, step, width, (start, end) = config.bundle, config.step, config.width, tile.span
+    # The maxima have a loop of their own, so that one row's chain of latencies overlaps with the next row's.
+    for row in range(tile.rows):
+        scores, largest = elements(config, _scores(args), row), splat(bundle, -math.inf)
+        if args.scalars.softcap:
+            for at in range(start, end, step):
+                store(scores, at, step, capped(config, args, load(bundle, scores, at, step))[0])
+        apply_masks(config, args, tile.first_row + row, block.start, tile.span, scores)
+        for at in range(start, end, step):
+            largest = maximum(load(bundle, scores, at, step), largest)
+        store(elements(config, tile.summaries, row), 0, width, spread_max(max_of_vectors(largest)))
+    for row in range(tile.rows):
+        scores, summary = elements(config, _scores(args), row), elements(config, tile.summaries, row)
+        shift = shift_of(config, args, tile.first_row + row, load(config.lanes, summary, 0, width))
+        total = splat(bundle, 0.0)
+        for at in range(start, end, step):
+            weights = exp(config, args.rates, load(bundle, scores, at, step) - shift.offset, shift)
+            store(scores, at, step, weights)
+            total += weights
+        store(summary, width, width, sum_of_vectors(total))
+
+
+@kernel
+def _sum_values(config: Config, args: Args, block: Block, tile: Tile) -> None:
+    sums, at, size = value_sums(config, tile.summaries), tile.span.start, args.sizes.value_size
+    if not args.sizes.is_packed:
+        _clear_sums(config, sums, tile.rows, size)
+    while at < tile.span.end:
+        weights, count = beside(_scores(args), at * config.itemsize), _chain_length(config, tile, at)
+        if args.sizes.is_packed:
+            panels = _value_panels(config, args, at)
+            packed_product(config.value, sums, weights, panels, tile.rows, size, count, at > tile.span.start)
+        else:
+            keys = below(block.keys, BLOCK + at)
+            upcoming = Upcoming(keys.address, keys.stride, args.sizes.size * config.key.storage.itemsize)
+            row_combinations(config.value, sums, weights, below(block.values, at), tile.rows, size, count, upcoming)
+        at += count
+
+
+@subroutine
+def _sum_visible_values(config: Config, args: Args, block: Block, tile: Tile, row: int) -> None:
+    """Sum one row again, in the same order, from a copy of the values that has zeros for the hidden ones."""
+    lanes, width, size, storage = config.lanes, config.width, args.sizes.value_size, config.value.storage
+    marks = stream(config.compute, args.scratch + args.offsets.marks)
+    for at in range(0, BLOCK, width):
+        store(marks, at, width, splat(lanes, 0.0))
+    apply_masks(config, args, tile.first_row + row, block.start, tile.span, marks)
+    cleaned = Matrix(args.scratch + args.offsets.cleaned_values, size * storage.itemsize)
+    for key in range(tile.span.start, tile.span.end):
+        is_hidden = spread_lane(load(lanes, marks, key, width), 0) == HIDDEN
+        source, to = stream(storage, below(block.values, key).address), stream(storage, below(cleaned, key).address)
+        for at in range(0, size, width):
+            count = min(width, size - at)
+            store(to, at, count, where(is_hidden, 0.0, load(lanes, source, at, count)))
+    sums, at = below(value_sums(config, tile.summaries), row), tile.span.start
+    _clear_sums(config, sums, 1, size)
+    while at < tile.span.end:
+        weights, count = beside(below(_scores(args), row), at * config.itemsize), _chain_length(config, tile, at)
+        row_combinations(config.value, sums, weights, below(cleaned, at), 1, size, count, Upcoming(sums.address, 0, 0))
+        at += count
+
+
+@kernel
+def _chain_length(config: Config, tile: Tile, at: int) -> int:
+    """Chains end at fixed positions, so that a row's sums do not depend on its tile's span."""
+    return min((at & -config.chain) + config.chain, tile.span.end) - at
+
+
+@kernel
+def _clear_sums(config: Config, sums: Matrix, rows: int, size: int) -> None:
+    for row in range(rows):
+        for at in range(0, size, config.width):
+            store(elements(config, sums, row), at, config.width, splat(config.lanes, 0.0))
+
+
+@kernel
+def _scores(args: Args) -> Matrix:
+    return Matrix(args.scratch + args.offsets.scores, args.offsets.score_stride)
+
+
+@kernel
+def _key_panels(config: Config, args: Args, key: int, depth: int) -> Matrix:
+    """From this key on, and this far into the head."""
+    line = config.key.panel * config.itemsize
+    panels = Matrix(args.scratch + args.offsets.key_panels, (((args.sizes.size - 1) | (config.width - 1)) + 2) * line)
+    return beside(below(panels, key // config.key.panel), depth * line)
+
+
+@kernel
+def _value_panels(config: Config, args: Args, key: int) -> Matrix:
+    line = config.value.panel * config.itemsize
+    return Matrix(args.scratch + args.offsets.value_panels + key * line, (BLOCK + 1) * line)

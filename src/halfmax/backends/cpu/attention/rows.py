@@ -1,0 +1,137 @@
+"""Where a unit's operands lie. Its rows are ordered by query and then by head, so that neighbours see similar keys."""
+
+from typing import NamedTuple
+
+from halfmax.backends.cpu.attention.config import Config
+from halfmax.backends.cpu.attention.layout import COLUMN_AXIS, HEAD_AXIS, OUTER_AXES, ROW_AXIS, Args, Operands
+from halfmax.backends.cpu.jit.functions import kernel, subroutine
+from halfmax.backends.cpu.loops.copies import Spaced, copy_spaced, copy_transposed
+from halfmax.backends.cpu.products import Matrix, below, widen
+from halfmax.backends.cpu.simd.memory import load, store, stream
+from halfmax.backends.cpu.simd.quads import QUAD
+from halfmax.backends.cpu.simd.records import record_reader, write_record
+from halfmax.backends.cpu.simd.system import read_constant
+
+
+class Unit(NamedTuple):
+    operands: Operands
+    """The addresses at its key head."""
+    first_row: int
+    rows: int
+    first_key: int
+    end_key: int
+    """The keys that `causal` and `window` leave to any of its rows."""
+
+
+class Row(NamedTuple):
+    """One row's addresses, and the keys that `causal` and `window` leave to it."""
+
+    where: int
+    bias: int
+    y: int
+    unrounded: int
+    logsumexp: int
+    first_key: int
+    end_key: int
+
+
+operands_at, _row_at = record_reader(Operands, is_constant=True), record_reader(Row)
+_OPERANDS_BYTES = 8 * len(Operands._fields)
+
+
+@kernel
+def strides(args: Args, axis: int) -> Operands:
+    return operands_at(args.axes, axis)
+
+
+@kernel
+def row_of(args: Args, row: int) -> Row:
+    return _row_at(args.scratch + args.offsets.rows, row)
+
+
+@kernel
+def scaled_queries(args: Args) -> Matrix:
+    return Matrix(args.scratch + args.offsets.queries, args.offsets.query_stride)
+
+
+@subroutine
+def unit_at(args: Args, addresses: int, number: int) -> Unit:
+    sizes, first = args.sizes, operands_at(addresses, 0)
+    operands, rows = _moved(first, first, 0), sizes.group * sizes.queries
+    outer, place = divmod(number, -(-rows // sizes.unit_rows))
+    for axis in range(sizes.outer_rank):
+        outer, index = divmod(
+            outer, read_constant(args.axes + (OUTER_AXES + sizes.outer_rank) * _OPERANDS_BYTES + 8 * axis)
+        )
+        operands = _moved(operands, strides(args, OUTER_AXES + axis), index)
+    first_row = place * sizes.unit_rows
+    count = min(sizes.unit_rows, rows - first_row)
+    first_key, end_key = (
+        _seen(args, first_row // sizes.group)[0],
+        _seen(args, (first_row + count - 1) // sizes.group)[1],
+    )
+    return Unit(operands, first_row, count, first_key, end_key)
+
+
+@subroutine
+def prepare_rows(config: Config, args: Args, unit: Unit) -> None:
+    """Fill the table of rows, and widen and scale the queries."""
+    sizes, width, itemsize = args.sizes, config.width, config.query.storage.itemsize
+    (query, head), scale = divmod(unit.first_row, sizes.group), args.scalars.scale * sizes.scale
+    step = strides(args, COLUMN_AXIS).query
+    for row in range(unit.rows):
+        own = _moved(_moved(unit.operands, strides(args, HEAD_AXIS), head), strides(args, ROW_AXIS), query)
+        first_key, end_key = _seen(args, query)
+        record = Row(own.where, own.bias, own.y, own.unrounded, own.logsumexp, first_key, end_key)
+        write_record(args.scratch + args.offsets.rows, row, record)
+        source, to = own.query, below(scaled_queries(args), row).address
+        if step != itemsize:
+            source = gathered(args.scratch + args.offsets.gathered_keys, Spaced(source, step), sizes.size, itemsize)
+        widen(config.query, to, source, sizes.size)
+        for at in range(0, sizes.size, width):
+            elements = stream(config.compute, to)
+            store(elements, at, width, load(config.lanes, elements, at, width) * scale)
+        head += 1
+        if head == sizes.group:
+            query, head = query + 1, 0
+
+
+@kernel
+def gathered(buffer: int, source: Spaced, count: int, itemsize: int) -> int:
+    copy_spaced(Spaced(buffer, itemsize), source, count, itemsize, True)
+    return buffer
+
+
+@subroutine
+def contiguous_rows(buffer: int, source: Matrix, step: int, rows: int, length: int, itemsize: int) -> Matrix:
+    """Rows whose elements are `step` bytes apart, as a matrix: in place if they are contiguous, or else copied."""
+    if step == itemsize or length == 1:
+        return source
+    copy = Matrix(buffer, length * itemsize)
+    if source.stride == itemsize and min(rows, length) >= QUAD:
+        copy_transposed(Spaced(buffer, copy.stride), Spaced(source.address, step), rows, length, itemsize)
+    else:
+        for row in range(rows):
+            gathered(below(copy, row).address, Spaced(below(source, row).address, step), length, itemsize)
+    return copy
+
+
+@kernel
+def _seen(args: Args, query: int) -> tuple[int, int]:
+    sizes = args.sizes
+    end = max(query + 1 + sizes.keys - sizes.queries, 0) if sizes.causal else sizes.keys
+    return max(end - sizes.window, 0), end
+
+
+@kernel
+def _moved(start: Operands, step: Operands, count: int) -> Operands:
+    return Operands(
+        start.query + count * step.query,
+        start.key + count * step.key,
+        start.value + count * step.value,
+        start.where + count * step.where,
+        start.bias + count * step.bias,
+        start.y + count * step.y,
+        start.unrounded + count * step.unrounded,
+        start.logsumexp + count * step.logsumexp,
+    )
