@@ -4,7 +4,7 @@ The front ends and back ends know no op by name. Shape checks, result shapes, ba
 what autograd saves all follow from these records. The declarations themselves are in `halfmax.ops`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -31,6 +31,10 @@ class Operand(NamedTuple):
     """For a result: the input whose format it has, if not the request's."""
     wide: bool = False
     """For a result: whether it is at least float32, whatever the request's format."""
+    kept_for: str | None = None
+    """For a statistic that is costly: autograd asks for it, and only if this input wants a gradient."""
+    classes_of: tuple[str, int] | None = None
+    """For an index: the input and the axis that it counts along, if not the first input's rows."""
 
 
 WHERE = Operand("where", kind="mask", optional=True)
@@ -65,6 +69,8 @@ class Op:
     result_shapes: "Callable[[Request, dict[str, Shape]], dict[str, Shape]] | None" = None
     """For an op whose operands do not all broadcast to one shape, such as a matrix product. Its public function checks
     them, its results are in C order, and its gradient op gives all gradients in one call. Leading axes broadcast."""
+    check: Callable[..., None] | None = None
+    """Takes each input's shape, or None, and raises if they do not fit. Unlike the public function, it is cached."""
     has_sums: bool = True
     """False if it sums nothing, because its inputs already hold each row's statistics."""
     reuses_terms: bool = False
@@ -114,6 +120,11 @@ class Request(NamedTuple):
         used = tuple([name for name in self.scalars_used if name in op.scalars])
         options = tuple([self.option(name) for name in op.options])
         return Request(op, self.axes, results, dtype, used, self.needs_float64, self.keepdims, self.batch_axes, options)
+
+    def keeping_for(self, inputs: Collection[str]) -> "Request":
+        """With the statistics that are kept for these inputs' gradients, after the other results."""
+        kept = [each.name for each in self.op.statistics if each.kept_for in inputs and each.name not in self.results]
+        return self._replace(results=(*self.results, *kept)) if kept else self
 
     def gradient_op(self) -> Op | None:
         """Gradient kernels assume an unscaled result, so a call with `alpha` differentiates the formula."""

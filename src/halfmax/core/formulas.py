@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 from halfmax.core import shapes
 from halfmax.core.arguments import Shape
 from halfmax.core.declaration import Formula, Op, Request
+from halfmax.core.matrices import Matrices
 from halfmax.core.scalars import Scalars
 
-Runner = Callable[[Request, Scalars, Sequence[Any]], Sequence[Any]]
-"""A way to get an op's results from its inputs: by its kernel, or by its formula."""
+Runner = Callable[..., Sequence[Any]]
+"""`run(request, scalars, inputs)` gets an op's results, by its kernel or by its formula. The `run` of `Rows` also takes
+one of the inputs as a fourth argument, if the only result may take its memory."""
 
 
 class Framework(NamedTuple):
@@ -35,6 +37,7 @@ class Framework(NamedTuple):
     """The widest float dtype on the device of an array."""
     stop_gradient: Callable[[Any], Any]
     vjp: Any
+    matrices: Matrices
     matmul: Callable[[Any, Any], Any]
     """In the operands' own format, whatever autocast or JAX's default precision would choose."""
     scan: Any = None

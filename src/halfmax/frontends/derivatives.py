@@ -52,6 +52,9 @@ def _gradient_requests(request: Request, input_shapes: Any, wanted: Any) -> list
     """Each call of the gradient op, and for each of its results the axes along which that input was broadcast."""
     op: Any = request.op.gradient
     wanted, calls = dict(wanted), []
+    if not any([each.per == "call" and shape is not None for each, shape in zip(op.inputs, input_shapes, strict=True)]):
+        # An axis that `vmap` added before is now like any other, so the op may sum a shared input's gradient over it.
+        request = request._replace(batch_axes=0)
     for names in gradient_calls(request.op, list(wanted)):
         inner = request.for_op(op, tuple(["d" + name for name in names]), format_name(wanted[names[0]][1], names[0]))
         full = shapes.result_shapes(inner, input_shapes)

@@ -13,9 +13,15 @@ from halfmax.backends.cpu.runtime.launch import run_on_arrays
 from halfmax.core import arguments, formulas, loss_arguments
 from halfmax.core.declaration import Op, Request
 from halfmax.core.formats import KERNEL_FORMATS, Array, require_format
+from halfmax.core.matrices import Matrices, map_rows
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.layouts import plan_for_cpu
 from halfmax.frontends.requests import as_arrays, checked_request, need_conversion, plain_axis
+
+
+def _zeros(shape: tuple[int, ...], like: Array) -> Array:
+    return np.zeros(shape, like.dtype)
+
 
 FRAMEWORK = formulas.Framework(
     xp=np,
@@ -28,6 +34,13 @@ FRAMEWORK = formulas.Framework(
     widest=lambda _: np.float64,
     stop_gradient=lambda values: values,
     vjp=None,
+    matrices=Matrices(
+        matmul=lambda a, b, dtype: np.asarray(a, dtype) @ np.asarray(b, dtype),
+        native_linear=lambda x, weight, bias: None,
+        zeros=_zeros,
+        scaled=lambda values, factor, dtype: np.asarray(values * factor, dtype),
+        map_rows=partial(map_rows, np, _zeros),
+    ),
     matmul=np.matmul,
 )
 
@@ -158,10 +171,10 @@ def _launcher(request: Request, scalars: Scalars, layouts: Any, out_layout: Any)
     return by_formula if plan is None else by_kernel
 
 
-def _run(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Array]:
+def _run(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Array | None = None) -> list[Array]:
     """Launch a call that an op makes to another, and which so needs no checks."""
     arrays = [None if each is None else np.asarray(each) for each in inputs]
-    return _launcher(request, scalars, _layouts(arrays), None)(arrays, None)
+    return _launcher(request, scalars, _layouts(arrays), None if out is None else _layout_of_out(out))(arrays, out)
 
 
 def _apart_from(out: Array, array: Array) -> Array:

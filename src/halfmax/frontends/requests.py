@@ -112,6 +112,8 @@ def checked_request(
     options: tuple[int, ...] = (),
 ) -> Request:
     """Checks the operands with a value for each element. An op's public function checks any others."""
+    if op.check is not None:
+        op.check(*[None if each is None else each[0] for each in inputs])
     given = [(operand, each[0]) for operand, each in zip(op.inputs, inputs, strict=True) if each is not None]
     shape = first_shape = tuple(given[0][1])
     for operand, own in given[1:] if op.result_shapes is None else []:

@@ -64,6 +64,18 @@ def current_target() -> Target:
     return runnable[name]
 
 
+def formats_with_matrix_instructions() -> tuple[str, ...]:
+    """The 16-bit formats that this machine multiplies without widening. Our kernels use no such instruction."""
+    return _formats_with_matrix_instructions(current_target())
+
+
+@cache
+def _formats_with_matrix_instructions(target: Target) -> tuple[str, ...]:
+    if not target.rounds_bfloat:
+        return ()
+    return ("bfloat16", "float16") if llvm.get_host_cpu_features().get("amx-fp16") else ("bfloat16",)
+
+
 def target_machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -18,6 +18,7 @@ from halfmax.core.declaration import Request
 from halfmax.core.formats import FLOAT32, Array
 from halfmax.core.layouts import dense_strides
 from halfmax.core.scalars import DEFAULT_SCALARS, Scalars
+from halfmax.frontends.jax.matrices import MATRICES
 from halfmax.frontends.layouts import plan_for_cpu
 
 FFI_TARGET = "halfmax_rows"
@@ -33,6 +34,7 @@ FRAMEWORK = formulas.Framework(
     widest=lambda _: jnp.float64 if jax.config.jax_enable_x64 else jnp.float32,
     stop_gradient=jax.lax.stop_gradient,
     vjp=jax.vjp,
+    matrices=MATRICES,
     matmul=lambda a, b: jnp.matmul(a, b, precision="highest"),
     scan=jax.lax.scan,
 )
@@ -50,22 +52,23 @@ def by_formula(request: Request, operand: Any, inputs: Sequence[Any]) -> list[An
     return formulas.evaluate(FRAMEWORK, request, _traced_scalars(request, operand), inputs)
 
 
-def by_kernel(request: Request, operand: Any, inputs: Sequence[Any]) -> list[Any]:
+def by_kernel(request: Request, operand: Any, inputs: Sequence[Any], out: Any = None) -> list[Any]:
     if callable(request.op.kernel):
         scalars = _traced_scalars(request, operand)
         return formulas.evaluate(
-            FRAMEWORK, request, scalars, inputs, lambda inner, _, arrays: by_kernel(inner, operand, arrays)
+            FRAMEWORK, request, scalars, inputs, lambda inner, _, *arrays: by_kernel(inner, operand, *arrays)
         )
     plan, results = plan_for_cpu(
         request, [None if each is None else _c_layout(each) for each in inputs], None, jnp.result_type(int)
     )
     if plan is None:
         return by_formula(request, operand, inputs)
-    call = jax.ffi.ffi_call(FFI_TARGET, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results])
+    given = [each for each in inputs if each is not None]
+    aliases = {place: 0 for place, each in enumerate(given, 2) if each is out}
+    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results]
+    call = jax.ffi.ffi_call(FFI_TARGET, types, input_output_aliases=aliases)
     packed = scalars_operand(DEFAULT_SCALARS) if operand is None else operand
-    return call(
-        np.frombuffer(xla.portable_plan(plan), np.uint32), packed, *[each for each in inputs if each is not None]
-    )
+    return call(np.frombuffer(xla.portable_plan(plan), np.uint32), packed, *given)
 
 
 def _traced_scalars(request: Request, operand: Any) -> Scalars:

@@ -105,14 +105,16 @@ def _formula_of(request: Request, scalars: Any, inputs: Sequence[Any], places: S
 
 def _jvp(primals: Any, tangents: Any, *, request: Request, given: tuple[bool, ...]) -> tuple[list[Any], list[Any]]:
     op, (scalars, *inputs), changes = request.op, _spread(primals, given), _spread(tangents, given)[1:]
-    results = bind(request, scalars, inputs)
-    known = dict(zip([*[each.name for each in op.inputs], *request.results], [*inputs, *results], strict=True))
     outputs = [name for name in request.results if op.result(name) in op.outputs and op.result(name).kind == "float"]
     moving = {
         each.name: change
         for each, change in zip(op.inputs, changes, strict=True)
         if change is not None and not isinstance(change, ad.Zero)
     }
+    keeping = request.keeping_for(moving)
+    results = bind(keeping, scalars, inputs)
+    known = dict(zip([*[each.name for each in op.inputs], *keeping.results], [*inputs, *results], strict=True))
+    results = results[: len(request.results)]
     by_formulas = [
         place
         for place, each in enumerate(op.inputs)

@@ -142,12 +142,15 @@ class Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Tensor, ...]:
         request, scalars, plan = call.request, call.scalars, call.plan
-        results = (
-            launch.on_cpu(request, scalars, plan, inputs, None) if plan else operators.compute(request, scalars, inputs)
-        )
+        if plan:
+            results = launch.on_cpu(request, scalars, plan, inputs, None)
+        else:
+            needs = zip(request.op.inputs, ctx.needs_input_grad[1:], strict=True)
+            call = Call(request.keeping_for([each.name for each, is_wanted in needs if is_wanted]), scalars)
+            results = operators.compute(call.request, scalars, inputs)
         ctx.set_materialize_grads(False)
         _save(ctx, call, inputs, results)
-        return tuple(results)
+        return tuple(results[: len(request.results)])
 
     backward = staticmethod(_backward)
 

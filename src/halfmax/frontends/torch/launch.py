@@ -20,6 +20,7 @@ from halfmax.core.declaration import Request
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.layouts import as_returned, plan_for_cpu, result_layouts
 from halfmax.frontends.torch import private
+from halfmax.frontends.torch.matrices import MATRICES
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -40,6 +41,7 @@ FRAMEWORK = formulas.Framework(
     arange=lambda count, beside: torch.arange(count, device=beside.device),
     widest=lambda beside: torch.float64 if beside.is_cpu or beside.is_cuda else torch.float32,
     stop_gradient=lambda values: values.detach(),
+    matrices=MATRICES,
     vjp=lambda function, primal: torch.func.vjp(function, primal),
     matmul=_matmul,
 )
@@ -69,7 +71,9 @@ def by_kernel(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Te
     """Class indices are checked only here, since only here are their values at hand under every transform."""
     for operand, index in zip(request.op.inputs, inputs, strict=True):
         if operand.kind == "index" and index is not None and index.is_cpu:
-            loss_arguments.check_index_range(index.numpy(), inputs[0].shape[request.axes[0]], scalars.ignore_index)
+            name, axis = operand.classes_of or (request.op.inputs[0].name, request.axes[0])
+            classes = inputs[[each.name for each in request.op.inputs].index(name)].shape[axis]
+            loss_arguments.check_index_range(index.numpy(), classes, scalars.ignore_index)
     return unchecked(request, scalars, inputs, out)
 
 

@@ -1,0 +1,78 @@
+"""PyTorch's side of the ops that multiply matrices."""
+
+import contextlib
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfmax.backends.cpu.targets import formats_with_matrix_instructions
+from halfmax.core.arguments import Shape
+from halfmax.core.matrices import Matrices, map_rows
+from halfmax.frontends.torch import private
+
+MIN_NATIVE_ROWS, MIN_NATIVE_WEIGHTS = 17, 1 << 14
+"""With fewer rows, reading the weights takes the time, and matrix instructions save none of it."""
+_SCALED_AT_ONCE = 1 << 17
+
+
+def _matmul(a: Tensor, b: Tensor, dtype: Any) -> Tensor:
+    device = a.device.type
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if is_autocast else contextlib.nullcontext():
+        if _suits_tensor_cores(a, b, dtype):
+            product = torch.mm(a.flatten(0, -2), b.flatten(0, -2), out_dtype=dtype)
+            return product.unflatten(0, a.shape[:-1])
+        return a.to(dtype) @ b.to(dtype)
+
+
+def _suits_tensor_cores(a: Tensor, b: Tensor, dtype: Any) -> bool:
+    """`mm` with a float32 result never sums in 16 bits, as it otherwise may. That form has no derivative."""
+    return (
+        a.is_cuda
+        and a.dtype == b.dtype
+        and (a.itemsize, dtype) == (2, torch.float32)
+        and b.shape[:-2].numel() == 1
+        and torch.cuda.get_device_capability(a.device) >= (8, 0)
+        and private.is_eager()
+        and not (torch.is_grad_enabled() or private.is_in_forward_mode())
+    )
+
+
+@private.constant_to_the_compiler
+def _has_matrix_instructions(dtype: Any) -> bool:
+    return dtype.itemsize == 2 and str(dtype).removeprefix("torch.") in formats_with_matrix_instructions()
+
+
+def _native_linear(x: Tensor, weight: Any, bias: Any) -> Tensor | None:
+    """oneDNN sums 16-bit products and the bias in float32. Anything unusual is left to the op, which checks it."""
+    if x.shape[-2] < MIN_NATIVE_ROWS or not (x.is_cpu and _has_matrix_instructions(x.dtype)):
+        return None
+    given = [weight] if bias is None else [weight, bias]
+    is_usual = (
+        all([isinstance(each, Tensor) and each.is_cpu and each.dtype == x.dtype for each in given])
+        and weight.shape[1:] == x.shape[-1:]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and x.is_contiguous()  # Otherwise PyTorch rounds the product before it adds the bias.
+        and weight.numel() >= MIN_NATIVE_WEIGHTS
+        and not (private.are_transforms_active() or torch.is_autocast_enabled("cpu"))
+    )
+    return torch.nn.functional.linear(x, weight, bias) if is_usual and torch.backends.mkldnn.enabled else None
+
+
+def _zeros(shape: Shape, like: Tensor) -> Tensor:
+    return like.new_zeros(shape)
+
+
+def _scaled(values: Tensor, factor: Tensor, dtype: Any) -> Tensor:
+    result = values.new_empty(torch.broadcast_shapes(values.shape, factor.shape), dtype=dtype)
+    if not values.is_cpu or factor.numel() > 1:
+        return torch.mul(values, factor, out=result)
+    # On the CPU, `mul` would make the whole product before it rounds.
+    for source, target in zip(*[each.reshape(-1).split(_SCALED_AT_ONCE) for each in (values, result)], strict=True):
+        torch.mul(source, factor.reshape(()), out=target)
+    return result
+
+
+MATRICES = Matrices(_matmul, _native_linear, _zeros, _scaled, partial(map_rows, torch, _zeros))
