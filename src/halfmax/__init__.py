@@ -4,6 +4,7 @@ from halfmax import gaussians, reference, testing
 from halfmax.frontends.threads import get_num_threads, set_num_threads
 from halfmax.ops.attention import attention
 from halfmax.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
+from halfmax.ops.linear import linear
 from halfmax.ops.logsumexp import logsumexp
 from halfmax.ops.row_losses import entropy, log_prob, log_prob_and_entropy
 from halfmax.ops.sampling import sample
@@ -26,6 +27,7 @@ __all__ = [
     "gaussians",
     "get_num_threads",
     "headroom",
+    "linear",
     "log_prob",
     "log_prob_and_entropy",
     "log_softmax",

@@ -31,8 +31,9 @@ from halfmax.backends.cpu.simd.types import Lanes
 
 INNER_ROWS, OUTER_ROWS = 4, 6
 """The most rows of `a` in a tile."""
-MAX_PLAIN_STEPS = 128
-"""An inner product adds up at most this many terms in a lane before it starts a new sum, which limits rounding."""
+MAX_PLAIN_STEPS, MAX_CHAIN = 96, 64
+"""The most terms that an inner product adds up in a lane, and a packed product in a register, before it starts a new
+sum. That limits how often a term is rounded."""
 
 
 class Matrix(NamedTuple):
@@ -68,7 +69,7 @@ class Products(NamedTuple):
     @property
     def panel(self) -> int:
         """A packed matrix is a series of panels of this many columns. Each has its rows one after another."""
-        return self.packed.rows6.columns * self.width
+        return self.packed.rows1.columns * self.width
 
     # Each tile has up to 12 accumulators, which leaves 4 of 16 registers for the factors. AVX-512 has 32.
     @property
@@ -300,10 +301,11 @@ def _outer_tile(tile: Tile, job: _Job, column: int, count: int, cursor: _Cursor)
 
 @kernel
 def _packed_tile(tile: Tile, job: _Job) -> None:
-    sums = zero_tile(tile)
-    for step in range(job.depth):
-        sums = outer_step(tile, sums, job.a, step, below(job.b, step).address, tile.width)
-    store_tile(tile, job.c, sums, job.accumulates)
+    for start in range(0, max(job.depth, 1), MAX_CHAIN):
+        sums = zero_tile(tile)
+        for step in range(start, min(start + MAX_CHAIN, job.depth)):
+            sums = outer_step(tile, sums, job.a, step, below(job.b, step).address, tile.width)
+        store_tile(tile, job.c, sums, job.accumulates or start > 0)
 
 
 @kernel

@@ -111,7 +111,7 @@ def store_lane_sums(builder: Builder, tile: Value, c: Value, sums: Value, accumu
     """Write the sum of each accumulator's lanes to the matrix `c`, or add it. Every shape of tile adds in one order."""
     shape, vectors, pieces = tile.type.held, cgutils.unpack_tuple(builder, sums.ir), []
     for at in range(0, len(vectors), QUAD):
-        first, second = (_fold(builder, *vectors[pair : pair + 2], 1) for pair in (at, at + 2))
+        first, second = (_fold(builder, vectors[pair], vectors[pair + 1], 1) for pair in (at, at + 2))
         totals = _fold(builder, first, second, 2)
         while totals.type.count > QUAD:
             totals = builder.fadd(*unbundled(builder, totals, 2))
