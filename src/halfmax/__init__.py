@@ -1,6 +1,10 @@
 """Half-precision kernels that store narrow, accumulate wide and round once."""
 
-from halfmax import gaussians, reference, testing
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from halfmax import gaussians, reference, special, testing
 from halfmax.frontends.threads import get_num_threads, set_num_threads
 from halfmax.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
 from halfmax.ops.logsumexp import logsumexp
@@ -32,5 +36,17 @@ __all__ = [
     "set_num_threads",
     "softmax",
     "softmax_backward",
+    "special",
     "testing",
 ]
+
+if TYPE_CHECKING:
+    from halfmax import distributed as distributed
+    from halfmax import nn as nn
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """The modules that import PyTorch are loaded when first used."""
+        if name in ("distributed", "nn"):
+            return import_module(f"halfmax.{name}")
+        raise AttributeError(f"module 'halfmax' has no attribute {name!r}")

@@ -16,6 +16,7 @@ from halfmax.core.formulas import Rows, pullback
 from halfmax.core.loss_arguments import LARGEST_SCALE, LossOptions
 from halfmax.core.scalars import Scalars
 from halfmax.frontends import Frontend, frontend_for
+from halfmax.frontends.symbolic import traceable
 from halfmax.ops.row_losses import (
     INDEX,
     LOGITS,
@@ -31,6 +32,7 @@ OUTPUT_OF_REDUCTION = {"none": "row_loss", "sum": "total_loss", "mean": "mean_lo
 STATISTICS = ("row_max", "rest", "mass", "mass_below")
 
 
+@traceable
 def cross_entropy(
     logits: ArrayT | Numbers,
     target: Any,
@@ -72,6 +74,7 @@ def cross_entropy(
     return LossCall(frontend_for(logits), logits, target, axis, weight, options).loss()[0]
 
 
+@traceable
 def cross_entropy_and_grad(
     logits: ArrayT | Numbers,
     target: Any,

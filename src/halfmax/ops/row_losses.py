@@ -34,9 +34,11 @@ from halfmax.core.declaration import Op, Operand, declare
 from halfmax.core.formulas import Rows, pullback
 from halfmax.core.scalars import Scalars
 from halfmax.frontends import Frontend, frontend_for
+from halfmax.frontends.symbolic import traceable
 from halfmax.ops.softmax import normalised
 
 
+@traceable
 def log_prob(
     logits: ArrayT | Numbers,
     index: Any,
@@ -58,6 +60,7 @@ def log_prob(
     return row_losses(frontend_for(logits), ("log_prob",), logits, index, axis, *options)[0]
 
 
+@traceable
 def entropy(
     logits: ArrayT | Numbers,
     axis: int = -1,
@@ -74,6 +77,7 @@ def entropy(
     return row_losses(frontend_for(logits), ("entropy",), logits, None, axis, temperature, softcap, -100, dim)[0]
 
 
+@traceable
 def log_prob_and_entropy(
     logits: ArrayT | Numbers,
     index: Any,

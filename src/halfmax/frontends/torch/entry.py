@@ -50,6 +50,10 @@ def apply(
         )
 
     tensors, dtype = as_arrays(_SELF, op, inputs, dtype, out)
+    if any([type(each).__name__ == "DTensor" for each in tensors]):
+        import halfmax.frontends.torch.dtensor as dtensor  # Not earlier, since DTensor is slow to import.
+
+        tensors = dtensor.on_one_mesh(tensors)
     if out is not None:
         _check_out(out, tensors)
     elif dtype is None and op.gradient is not None and op.result_shapes is None and _autocast_widens(tensors):

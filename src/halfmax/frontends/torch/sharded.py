@@ -51,6 +51,16 @@ class Shards:
             checked_request(op, described, axis, scalars, results, dtype, None, False), scalars, self, *inputs
         )
 
+    @staticmethod
+    def serves(op: Op) -> bool:
+        return [each.name for each in op.inputs[:4]] == ["logits", "soft", "weight", "index"]
+
+    def run(self, request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
+        """A row kernel over all the ranks' classes, on arguments that are known to agree between the ranks."""
+        if request.op.has_sums:
+            return _row_losses(request, scalars, self, inputs, inputs[0].new_zeros((), dtype=torch.bool))
+        return launch.unchecked(request, *self.local(request, scalars, inputs))
+
     def local(self, request: Request, scalars: Scalars, inputs: Sequence[Any]) -> tuple[Scalars, list[Any]]:
         """A row kernel's scalars and inputs, with this rank's weights, and indices counted from its first class."""
         logits, soft, weight, index, *others = shapes.aligned(request, inputs)
@@ -96,14 +106,11 @@ class _Gradient(torch.autograd.Function):
     def forward(ctx: Any, call: Any, *tensors: Any) -> Tensor:
         request, scalars, shards, names = call
         known, logits = dict(zip(names + ["d" + name for name in request.results], tensors, strict=True)), tensors[0]
-
-        def locally(inner: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
-            return launch.unchecked(inner, *shards.local(inner, scalars, inputs))
-
         if logits.numel() == 0:
             return torch.empty_like(logits)
         wanted = {"logits": (logits.shape, logits.dtype)}
-        return input_gradients(launch.FRAMEWORK, partial(_through, locally), request, scalars, known, wanted)["logits"]
+        run = partial(_through, shards.run)
+        return input_gradients(launch.FRAMEWORK, run, request, scalars, known, wanted)["logits"]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
