@@ -57,6 +57,8 @@ class Op:
     its output "dx" is the gradient by the input "x", and its other inputs are what autograd saves."""
     widens: bool = False
     """Whether its results are float32 for 16-bit inputs, as a loss is."""
+    onnx_formula: Formula | None = None
+    """What an export to ONNX records, if `formula` would miss an operator such as Softmax. It may use all of PyTorch."""
     options: tuple[str, ...] = ()
     """The names of its ints and booleans, which compiled programs hold as constants."""
     planner: str | None = None

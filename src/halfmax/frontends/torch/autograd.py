@@ -10,7 +10,7 @@ from torch import Tensor
 from halfmax.core.declaration import Request
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.derivatives import has_gradient_kernel, input_gradients
-from halfmax.frontends.torch import launch, operators, private
+from halfmax.frontends.torch import launch, onnx, operators, private
 
 
 def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> Sequence[Tensor]:
@@ -21,6 +21,8 @@ def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) ->
         if wants_gradient(inputs):
             return Eager.apply(Call(request, scalars), *inputs)
         return operators.compute(request, scalars, inputs)
+    if onnx.is_exporting():
+        return onnx.by_standard_operators(request, scalars, inputs)
     if _functions_fail():
         return _with_derivatives_of_the_formula(request, scalars, inputs)
     if private.are_transforms_active():
@@ -30,6 +32,8 @@ def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) ->
 
 def autograd_kernel(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> Sequence[Tensor]:
     """An operator's Autograd kernel, for compiled and exported graphs."""
+    if onnx.is_exporting():
+        return onnx.by_standard_operators(request, scalars, inputs)
     if any(map(private.has_tangent, inputs)):
         return _with_derivatives_of_the_formula(request, scalars, inputs)
     if wants_gradient(inputs):

@@ -12,7 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from halfmax.core import formulas, shapes
-from halfmax.core.declaration import OPS, Op, Request
+from halfmax.core.declaration import OPS, Op, Operand, Request
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.layouts import as_returned, result_layouts
 from halfmax.frontends.torch import launch, operators
@@ -28,7 +28,7 @@ def on_one_mesh(tensors: Sequence[Any]) -> list[Any]:
 def _compute(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Any]:
     inputs = on_one_mesh(inputs)
     if callable(request.op.kernel) and request.op.result_shapes is None:
-        return formulas.evaluate(launch.FRAMEWORK, request, scalars, inputs, _compute)
+        return _compute_composite(request, scalars, inputs)
     aligned, mesh = shapes.aligned(request, inputs), inputs[0].device_mesh
     full = shapes.full_shape(request.op, shapes.shapes_of(inputs), request.axes)
     axes = _sharded_axes(request, aligned[0], full)
@@ -50,6 +50,20 @@ def _compute(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[
         whole = DTensor.from_local(value, mesh, placements, shape=torch.Size(shape), stride=strides)
         results.append(shapes.squeezed(whole, shapes.dropped_axes(request, name, len(shape))))
     return results
+
+
+def _compute_composite(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Any]:
+    """An op made of others. Its own arithmetic is on a few numbers a row, so every rank gathers those and does it all."""
+
+    def gathered(operands: Sequence[Operand], tensors: Sequence[Any]) -> list[Any]:
+        pairs = zip(operands, tensors, strict=True)
+        return [each if each is None or operand.per == "element" else each.full_tensor() for operand, each in pairs]
+
+    def run(inner: Request, scalars: Scalars, arrays: Sequence[Any]) -> list[Any]:
+        return gathered([inner.op.result(name) for name in inner.results], _compute(inner, scalars, arrays))
+
+    results = formulas.evaluate(launch.FRAMEWORK, request, scalars, gathered(request.op.inputs, inputs), run)
+    return on_one_mesh([inputs[0], *results])[1:]
 
 
 def _sharded_axes(request: Request, first: DTensor, full: Any) -> list[int | None]:
