@@ -27,12 +27,18 @@ class Framework(NamedTuple):
     sum: Callable[[Any, tuple[int, ...]], Any]
     max: Callable[[Any, tuple[int, ...]], Any]
     take_along_axis: Callable[[Any, Any, int], Any]
+    scatter: Any
+    """Like NumPy's `put_along_axis`, but it gives a new array. Only derivatives use it."""
     arange: Callable[[int, Any], Any]
     """0, 1, 2 and so on, on the device of an array."""
     widest: Callable[[Any], Any]
     """The widest float dtype on the device of an array."""
     stop_gradient: Callable[[Any], Any]
     vjp: Any
+    matmul: Callable[[Any, Any], Any]
+    """In the operands' own format, whatever autocast or JAX's default precision would choose."""
+    scan: Any = None
+    """`jax.lax.scan`, where a Python loop would be unrolled."""
 
 
 class _Signature(NamedTuple):

@@ -23,10 +23,12 @@ FRAMEWORK = formulas.Framework(
     sum=lambda values, axes: values.sum(axes, keepdims=True),
     max=lambda values, axes: values.max(axes, keepdims=True),
     take_along_axis=np.take_along_axis,
+    scatter=None,
     arange=lambda count, _: np.arange(count),
     widest=lambda _: np.float64,
     stop_gradient=lambda values: values,
     vjp=None,
+    matmul=np.matmul,
 )
 
 _DTYPES = frozenset(each.dtype for each in KERNEL_FORMATS)

@@ -21,6 +21,14 @@ from halfmax.core.scalars import Scalars
 from halfmax.frontends.layouts import as_returned, plan_for_cpu, result_layouts
 from halfmax.frontends.torch import private
 
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_meta or not torch.is_autocast_enabled(a.device.type):
+        return a @ b
+    with torch.autocast(a.device.type, enabled=False):
+        return a @ b
+
+
 FRAMEWORK = formulas.Framework(
     xp=torch,
     cast=lambda values, dtype: values if values.dtype == dtype else values.to(dtype=dtype),
@@ -28,10 +36,12 @@ FRAMEWORK = formulas.Framework(
     sum=lambda values, axes: values.sum(axes, keepdim=True) if axes else values,
     max=lambda values, axes: values.amax(axes, keepdim=True) if axes else values,
     take_along_axis=lambda values, index, axis: torch.take_along_dim(values, index.long(), axis),
+    scatter=lambda array, index, values, axis: array.scatter(axis, index, values),
     arange=lambda count, beside: torch.arange(count, device=beside.device),
     widest=lambda beside: torch.float64 if beside.is_cpu or beside.is_cuda else torch.float32,
     stop_gradient=lambda values: values.detach(),
     vjp=lambda function, primal: torch.func.vjp(function, primal),
+    matmul=_matmul,
 )
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
