@@ -58,7 +58,7 @@ class Op:
     widens: bool = False
     """Whether its results are float32 for 16-bit inputs, as a loss is."""
     onnx_formula: Formula | None = None
-    """What an export to ONNX records, if `formula` would miss an operator such as Softmax. It may use all of PyTorch."""
+    """What an export to ONNX records, if `formula` would miss an operator such as Softmax. It is given tensors."""
     options: tuple[str, ...] = ()
     """The names of its ints and booleans, which compiled programs hold as constants."""
     planner: str | None = None

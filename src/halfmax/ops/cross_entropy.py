@@ -114,7 +114,7 @@ class LossCall:
         axis: Any,
         weight: Any,
         options: LossOptions,
-        classes: int | None = None,
+        classes: Any = None,
     ) -> None:
         self.frontend, options = frontend, options.checked()
         self.logits = logits = frontend.as_floats(logits, "logits", None)
@@ -131,6 +131,8 @@ class LossCall:
         self.inputs = (logits, soft, weight if classes else None, index)
         self.output = OUTPUT_OF_REDUCTION[options.reduction]
         self.statistics = STATISTICS if soft is not None or options.label_smoothing > 0 else STATISTICS[:2]
+        if hasattr(classes, "double"):  # Under torch.jit.trace a size is a tensor, which would divide in float32.
+            classes = classes.double()
         self.scalars = Scalars(
             softcap=options.softcap or 0.0,
             confidence=1 - options.label_smoothing,

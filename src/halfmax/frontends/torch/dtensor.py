@@ -53,7 +53,7 @@ def _compute(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[
 
 
 def _compute_composite(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Any]:
-    """An op made of others. Its own arithmetic is on a few numbers a row, so every rank gathers those and does it all."""
+    """An op made of others. Its own arithmetic is on a few numbers a row, which every rank gathers."""
 
     def gathered(operands: Sequence[Operand], tensors: Sequence[Any]) -> list[Any]:
         pairs = zip(operands, tensors, strict=True)

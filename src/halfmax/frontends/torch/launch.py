@@ -29,13 +29,21 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
         return a @ b
 
 
+
+def _take_along_axis(values: Tensor, index: Tensor, axis: int) -> Tensor:
+    """`torch.take_along_dim` would turn an exported program's dynamic sizes into constants."""
+    sizes = [other if size == 1 else size for size, other in zip(values.shape, index.shape, strict=True)]
+    sizes[axis] = -1
+    return values.expand(sizes).gather(axis, index.long().expand(sizes))
+
+
 FRAMEWORK = formulas.Framework(
     xp=torch,
     cast=lambda values, dtype: values if values.dtype == dtype else values.to(dtype=dtype),
     # To PyTorch, no axes means all of them.
     sum=lambda values, axes: values.sum(axes, keepdim=True) if axes else values,
     max=lambda values, axes: values.amax(axes, keepdim=True) if axes else values,
-    take_along_axis=lambda values, index, axis: torch.take_along_dim(values, index.long(), axis),
+    take_along_axis=_take_along_axis,
     scatter=lambda array, index, values, axis: array.scatter(axis, index, values),
     arange=lambda count, beside: torch.arange(count, device=beside.device),
     widest=lambda beside: torch.float64 if beside.is_cpu or beside.is_cuda else torch.float32,

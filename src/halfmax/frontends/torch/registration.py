@@ -1,5 +1,6 @@
 """Registering every declared op with PyTorch's dispatcher."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -26,6 +27,8 @@ def register() -> Any:
     except BaseException:
         private.unregister(library)
         raise
+    # While torch.jit traces, every comparison of sizes warns. Ours are only checks, and the operators take any size.
+    warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"halfmax\.")
     return library
 
 
