@@ -15,6 +15,7 @@ from halfmax.core.declaration import Op, Request
 from halfmax.core.formats import KERNEL_FORMATS, Array, require_format
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.layouts import plan_for_cpu
+from halfmax.frontends.randomness import Uniform, uniform_on_host
 from halfmax.frontends.requests import as_arrays, checked_request, need_conversion, plain_axis
 
 FRAMEWORK = formulas.Framework(
@@ -87,6 +88,18 @@ def as_index(values: Any, argument: str, logits: Array, axis: int, ignore_index:
 
 def number(value: float, dtype: Any, first: Array) -> Array:
     return np.array(value, dtype)
+
+
+def on_host(array: Any) -> Array:
+    return np.asarray(array)
+
+
+def from_host(values: Array, first: Array) -> Array:
+    return np.asarray(values, np.float64)
+
+
+def random_uniform(rng: Any, shape: tuple[int, ...], first: Array) -> Uniform:
+    return uniform_on_host(rng, shape), None, None
 
 
 def _layouts(inputs: Sequence[Any]) -> tuple[Any, ...] | None:

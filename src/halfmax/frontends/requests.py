@@ -10,6 +10,7 @@ from halfmax.core.declaration import Op, Request
 from halfmax.core.formats import FLOAT32, KERNEL_FORMATS, common_name, format_of
 from halfmax.core.formulas import Framework
 from halfmax.core.scalars import Scalars
+from halfmax.frontends.randomness import Uniform
 
 Described = tuple[Any, ...] | None
 """An array's shape, perhaps its strides, and its dtype; or None if the call lacks it."""
@@ -45,6 +46,15 @@ class Frontend(Protocol):
 
     def number(self, value: float, dtype: Any, first: Any) -> Any:
         """A 0-d array."""
+
+    def on_host(self, array: Any) -> Any:
+        """It as a NumPy array, or None if reading it would wait for a device or disturb a compiler."""
+
+    def from_host(self, values: Any, first: Any) -> Any:
+        """A NumPy array's numbers, in the widest float format on the device of `first`."""
+
+    def random_uniform(self, rng: Any, shape: tuple[int, ...], first: Any) -> Uniform:
+        """Numbers in [0, 1) on the device of `first`."""
 
 
 def as_arrays(frontend: Any, op: Op, inputs: tuple[Any, ...], dtype: Any, out: Any) -> tuple[list[Any], Any]:

@@ -12,7 +12,7 @@ from halfmax.core.array_types import ArrayT, Numbers
 from halfmax.core.declaration import WHERE, Op, Operand, declare
 from halfmax.core.scalars import Scalars
 from halfmax.frontends import Frontend, frontend_for
-from halfmax.frontends.randomness import on_host, placed, placed_uniform, random_uniform
+from halfmax.frontends.randomness import from_float64
 from halfmax.ops.sampling_formula import sample_formula
 
 _RANGES = {
@@ -66,7 +66,7 @@ def sample(
     array([1, 2])
     """
     frontend = frontend_for(logits)
-    x, framework = frontend.as_floats(logits, "logits", None), frontend.FRAMEWORK
+    x = frontend.as_floats(logits, "logits", None)
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
     if not (type(axis) is int and -x.ndim <= axis < x.ndim):
         axis = loss_arguments.class_axis(axis, x.ndim)
@@ -84,16 +84,16 @@ def sample(
     scalars = Scalars(temperature, top_k=top_k, top_p=top_p, min_p=min_p)
 
     if uniform is None:
-        u = random_uniform(framework, rng, rows, x)
+        u = frontend.random_uniform(rng, rows, x)
     elif rng is not None:
         raise TypeError("rng and uniform are two sources of the random numbers; pass one")
     else:
         values = _per_row(frontend, "uniform", uniform, x, rows)
-        u = placed_uniform(framework, values, x) if isinstance(values, np.ndarray) else (values, None, None)
+        u = from_float64(frontend, values, x) if isinstance(values, np.ndarray) else (values, None, None)
     inputs = (x, where, temperatures, top_ks, top_ps, min_ps, *u)
     (index,) = frontend.apply(SAMPLE, inputs, axis, scalars, ("index",), None, None, False, (int(bool(keep_ties)),))
 
-    drawn = on_host(framework, index)
+    drawn = frontend.on_host(index)
     if drawn is not None and (classes in drawn.ravel().tolist() if drawn.size < 256 else drawn.max() == classes):
         row = ", ".join(map(str, np.argwhere(drawn == classes)[0]))
         raise ValueError(
@@ -108,42 +108,45 @@ def _setting(frontend: Frontend, name: str, value: Any, default: float, x: Any, 
     if value is None:
         return default, None
     if type(value) is int or (type(value) is float and name != "top_k"):
-        if not (0 <= value <= _RANGES[name][0]) or (name == "temperature" and 0 < value < 1 / TEMPERATURE_LIMIT):
-            raise _out_of_range(name, value)
+        _check_range(name, value)
         return float(min(value, 1 << 62) if name == "top_k" else value), None
     values = _per_row(frontend, name, value, x, rows)
     if not isinstance(values, np.ndarray):
         return default, values
     if values.ndim == 0:
         return _setting(frontend, name, int(values) if name == "top_k" else float(values), default, x, rows)
-    return default, placed(frontend.FRAMEWORK, values, x)
+    return default, frontend.from_host(values, x)
 
 
 def _per_row(frontend: Frontend, name: str, value: Any, x: Any, rows: Shape) -> Any:
     """A float32 or float64 array, of the logits' library or of NumPy. Its values are checked if they are at hand."""
     framework = frontend.FRAMEWORK
+    if framework.xp.__name__ == "torch" and framework.xp.compiler.is_compiling() and not framework.xp.is_tensor(value):
+        # Dynamo cannot read a NumPy array's dtype.
+        value = framework.xp.as_tensor(value, dtype=None if name == "top_k" else framework.widest(x), device=x.device)
     is_numpy = framework.xp is np or frontend_for(value) is not frontend
     values = arguments.plain_array(value, name) if is_numpy else value
-    dtype = values.dtype.name if is_numpy else str(values.dtype)
+    dtype = values.dtype.type.__name__ if is_numpy else str(values.dtype)
     if "int" not in dtype and (name == "top_k" or "float" not in dtype):
         shown = f"is {value!r}" if values.ndim == 0 and is_numpy else f"holds {dtype} data"
         raise TypeError(f"{name} {shown}; accepted: {'an int' if name == 'top_k' else 'a number'}, or one for each row")
     if values.ndim and tuple(values.shape) != rows:
         raise ValueError(f"{name} has shape {tuple(values.shape)}; accepted: one number, or the rows' shape, {rows}")
     if is_numpy:
-        values = values.astype(np.float64)
+        known = values = values.astype(np.float64)
     else:
-        if not dtype.endswith(("float32", "float64")):
-            values = framework.cast(values, framework.widest(x))
+        values = values if dtype.endswith(("float32", "float64")) else framework.cast(values, framework.widest(x))
         values = frontend.as_floats(framework.stop_gradient(values), name, x)
-    known = on_host(framework, values)
-    if known is not None and known.size and not (known.min() >= 0 and float(known.max()) <= _RANGES[name][0]):
-        raise _out_of_range(name, float(known.max() if known.min() >= 0 else known.min()))
+        known = frontend.on_host(values)
+    if known is not None and known.size:
+        _check_range(name, float(known.min()))
+        _check_range(name, float(known.max()))
     return values
 
 
-def _out_of_range(name: str, value: float) -> ValueError:
-    return ValueError(f"{name} is or holds {value!r}; accepted: {_RANGES[name][1]}")
+def _check_range(name: str, value: float) -> None:
+    if not 0 <= value <= _RANGES[name][0] or (name == "temperature" and 0 < value < 1 / TEMPERATURE_LIMIT):
+        raise ValueError(f"{name} is or holds {value!r}; accepted: {_RANGES[name][1]}")
 
 
 SAMPLE = declare(

@@ -6,8 +6,9 @@ a transform is watching, it passes through one of the `operators` on the way.
 
 from halfmax.frontends.torch.entry import apply, as_floats, as_index, as_mask, number
 from halfmax.frontends.torch.launch import FRAMEWORK
+from halfmax.frontends.torch.randomness import from_host, on_host, random_uniform
 from halfmax.frontends.torch.registration import register
 
-__all__ = ["FRAMEWORK", "apply", "as_floats", "as_index", "as_mask", "number"]
+__all__ = ["FRAMEWORK", "apply", "as_floats", "as_index", "as_mask", "from_host", "number", "on_host", "random_uniform"]
 
 register()

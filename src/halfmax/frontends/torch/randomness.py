@@ -1,0 +1,45 @@
+"""Random numbers for tensors, and moving small arrays to and from the host. Nothing here waits for a device."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfmax.core.arguments import Shape
+from halfmax.core.formats import Array
+from halfmax.frontends.randomness import Uniform, from_float64, from_words, uniform_on_host
+from halfmax.frontends.torch import private
+from halfmax.frontends.torch.launch import FRAMEWORK
+
+__all__ = ["FRAMEWORK"]
+
+_SELF = sys.modules[__name__]
+
+
+def on_host(array: Tensor) -> Array | None:
+    return array.numpy() if private.is_eager() and array.is_cpu and private.is_plain(array) else None
+
+
+def from_host(values: Any, first: Tensor) -> Tensor:
+    return torch.as_tensor(values, dtype=FRAMEWORK.widest(first), device="cpu").to(first.device, non_blocking=True)
+
+
+def random_uniform(rng: Any, shape: Shape, first: Tensor) -> Uniform:
+    has_float64, is_compiling = FRAMEWORK.widest(first) == torch.float64, torch.compiler.is_compiling()
+    if rng is not None and not isinstance(rng, torch.Generator):
+        if is_compiling and has_float64 and type(rng) is int:
+            return from_host(_seeded(rng, shape), first).reshape(shape), None, None
+        return from_float64(_SELF, uniform_on_host(rng, shape), first)
+    device = first.device
+    options = {"device": device} if rng is None else {"device": rng.device, "generator": rng}
+    # Inductor computes a float64 `rand` in float32, which would put every class below 2**-24 out of reach.
+    if has_float64 and not is_compiling and (rng is None or rng.device == device):
+        return torch.rand(shape, dtype=torch.float64, **options), None, None
+    words = torch.randint(1 << 32, (2, *shape), **options)
+    return from_words(FRAMEWORK, words.to(device, non_blocking=not first.is_cpu))
+
+
+@private.constant_to_the_compiler
+def _seeded(seed: int, shape: Shape) -> tuple[float, ...]:
+    return tuple(uniform_on_host(seed, shape).ravel().tolist())
