@@ -46,6 +46,16 @@ class Scalars(NamedTuple):
 DEFAULT_SCALARS, _NAMES = Scalars(), Scalars._fields
 
 
+def bias_factors(temperature: float, itemsize: int) -> tuple[float, float, float]:
+    """s, T * s rounded to the compute format, and what that rounding lost, for x / T + bias = w / (T * s).
+
+    Kernels compute w = x * s + bias * (T * s). s is a power of two, so small that w cannot overflow.
+    """
+    s = 0.5 if temperature <= 1 else math.ldexp(0.5, -math.frexp(temperature)[1])
+    rounded = float((FLOAT32 if itemsize == 4 else FLOAT64).dtype.type(temperature * s))
+    return s, rounded, temperature * s - rounded
+
+
 @lru_cache(maxsize=256)
 def temperature_fields(temperature: float, itemsize: int, is_precise: bool) -> dict[str, float]:
     compute = FLOAT32 if itemsize == 4 else FLOAT64

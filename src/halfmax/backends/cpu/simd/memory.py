@@ -28,6 +28,7 @@ from halfmax.backends.cpu.simd.types import (
     VecType,
     call,
     filled,
+    repeated,
     shuffled,
     suffix,
     tiled,
@@ -117,7 +118,7 @@ def store_record(builder: Builder, destination: Value, index: Value, pitch: Valu
 @intrinsic
 def prefetch(builder: Builder, lanes: Value, elements: Value, index: Value) -> None:
     """Ask for the cache lines of one load. Any address will do: a prefetch never faults."""
-    if elements.type == types.none:
+    if elements.type == types.none or elements.type.storage.is_broadcast:
         return
     start = _as_bytes(builder, _pointer(builder, elements, index.ir))
     for offset in range(0, lanes.type.held.width * elements.type.storage.itemsize, CACHE_LINE):
@@ -138,6 +139,8 @@ def _pointer(builder: Builder, elements: Value, index: Any) -> Any:
 
 
 def _bits_of(builder: Builder, lanes: Lanes, source: Value, index: Any, count: Any) -> Any:
+    if source.type.storage.is_broadcast:
+        return repeated(builder, builder.load(_pointer(builder, source, WORD(0)), align=1), lanes.width)
     pointer = _pointer(builder, source, index)
     if isinstance(source.type, CrossedType):
         return quads.load_pieces(builder, lanes.width, pointer, builder.extract_value(source.ir, 1))

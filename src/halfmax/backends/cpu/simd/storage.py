@@ -18,3 +18,5 @@ class Storage(NamedTuple):
     has_short_nans: bool = False
     """Whether every NaN to be stored has zero low bits, as those from bfloat16 or from arithmetic do. Rounding to
     bfloat16 then cannot carry into the exponent, and needs no test for NaN."""
+    is_broadcast: bool = False
+    """Whether a stream has stride 0, so that a load repeats its first element in every lane."""
