@@ -17,6 +17,7 @@ def softmax(
     axis: Axis = -1,
     *,
     where: Any = None,
+    bias: Any = None,
     temperature: float = 1.0,
     dtype: Any = None,
     out: ArrayT | None = None,
@@ -24,15 +25,17 @@ def softmax(
     beta: float = 0.0,
     dim: Axis | EllipsisType = ...,
 ) -> ArrayT:
-    """exp(x / temperature), normalised to sum to 1 along `axis`.
+    """exp(x / temperature + bias), normalised to sum to 1 along `axis`.
 
     Args:
         x: float16, bfloat16, float32 or float64 logits, in any layout. Lists, integers and booleans are
             computed as float64.
         axis: An int, a tuple of ints, or None for all axes. `dim` is another name for it.
         where: Booleans that broadcast to `x`. False leaves an element out, whatever it holds; its result is 0.
+        bias: Numbers that are added after the temperature. `x` and `bias` broadcast with each other, and their sum
+            is never stored. It is rounded once, to float32 or wider, which adds to the error.
         temperature: A positive number that divides the logits, at no cost in time or accuracy.
-        dtype: The result's format, as a name or a dtype. By default `out`'s, or else the input's.
+        dtype: The result's format, as a name or a dtype. By default `out`'s, or else the inputs'.
         out: Where to write. It may be an input, or overlap one.
         alpha, beta: The result is `alpha * softmax + beta * out`. With `beta == 0`, `out` is never read.
 
@@ -46,7 +49,7 @@ def softmax(
     """
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
     scalars = row_scalars(temperature, alpha, beta)
-    return frontend_for(x).apply(SOFTMAX, (x, None, where), axis, scalars, ("y",), dtype, out)[0]
+    return frontend_for(x).apply(SOFTMAX, (x, bias, where), axis, scalars, ("y",), dtype, out)[0]
 
 
 def log_softmax(
@@ -54,6 +57,7 @@ def log_softmax(
     axis: Axis = -1,
     *,
     where: Any = None,
+    bias: Any = None,
     temperature: float = 1.0,
     dtype: Any = None,
     out: ArrayT | None = None,
@@ -70,7 +74,7 @@ def log_softmax(
     """
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
     scalars = row_scalars(temperature, alpha, beta)
-    return frontend_for(x).apply(LOG_SOFTMAX, (x, None, where), axis, scalars, ("y",), dtype, out)[0]
+    return frontend_for(x).apply(LOG_SOFTMAX, (x, bias, where), axis, scalars, ("y",), dtype, out)[0]
 
 
 def softmax_backward(
@@ -121,7 +125,7 @@ def log_softmax_backward(
 
 
 class Normalised(NamedTuple):
-    """The pieces of a softmax of z = x / temperature, from which the formulas of this and other ops are built."""
+    """The pieces of a softmax of z = x / temperature + bias, which the formulas of several ops use."""
 
     half_gaps: Any
     """(z - max(z)) / 2, which is finite even where the whole difference would overflow."""
@@ -138,9 +142,20 @@ class Normalised(NamedTuple):
         return self.half_gaps - xp.log1p(self.rest) / 2
 
 
-def normalised(rows: Rows, x: Any, allow_empty: bool = False) -> Normalised:
+def biased(rows: Rows, x: Any, bias: Any) -> tuple[Any, Any]:
+    """w and t with w / t = x / temperature + bias. Neither overflows."""
+    temperature = rows.temperature()
+    if bias is None:
+        return x, temperature
+    divisor = rows.xp.maximum(temperature, 1) if hasattr(temperature, "dtype") else max(temperature, 1)
+    t = temperature / divisor / 2
+    return x / divisor / 2 + rows.read(bias) * t, t
+
+
+def normalised(rows: Rows, x: Any, bias: Any = None, allow_empty: bool = False) -> Normalised:
     """Of logits that `rows.read` gave. A row of nothing but -inf is NaN, unless `allow_empty` is set."""
-    xp, temperature, row_max = rows.xp, rows.temperature(), rows.max(x)
+    x, temperature = biased(rows, x, bias)
+    xp, row_max = rows.xp, rows.max(x)
     is_empty = row_max == -math.inf
     is_allowed = is_empty if allow_empty else rows.sum(xp.ones_like(x)) == 0
     # log1p(exp(inf)) is inf, with the NaN derivative that the kernels give for a row with +inf.
@@ -165,11 +180,11 @@ def normalised(rows: Rows, x: Any, allow_empty: bool = False) -> Normalised:
 
 
 def _softmax(rows: Rows, x: Any, bias: Any, where: Any) -> dict[str, Any]:
-    return {"y": rows.masked(normalised(rows, rows.read(x)).probabilities(), 0.0)}
+    return {"y": rows.masked(normalised(rows, rows.read(x), bias).probabilities(), 0.0)}
 
 
 def _log_softmax(rows: Rows, x: Any, bias: Any, where: Any) -> dict[str, Any]:
-    return {"y": rows.masked(2 * normalised(rows, rows.read(x)).half_log_probabilities(rows.xp), -math.inf)}
+    return {"y": rows.masked(2 * normalised(rows, rows.read(x), bias).half_log_probabilities(rows.xp), -math.inf)}
 
 
 def _softmax_backward(rows: Rows, y: Any, dy: Any, where: Any) -> dict[str, Any]:

@@ -38,6 +38,8 @@ class Terms(NamedTuple):
     """Like `scale`, but for roundings of the logits, so it takes the compute format's E and not the result's."""
     inherited: Array | float = 0.0
     """An absolute error that comes from reading a stored, already rounded result."""
+    of_bias: Callable[[float], Array] | None = None
+    """The absolute error from rounding the biased logits, as a function of the compute format's unit roundoff."""
 
 
 TermsFunction: TypeAlias = Callable[..., Terms]
@@ -83,7 +85,7 @@ def exact_and_bound(op: str, *inputs: ArrayLike, dtype: Any = None, **options: A
     """The reference's result and `bound`, without computing the first twice."""
     if op not in RECORDS:
         raise ValueError(f"op is {op!r}; accepted: {', '.join(RECORDS)}")
-    exact, scale, floor_factor, input_scale, inherited = _blended_terms(RECORDS[op].terms, inputs, options)
+    exact, scale, floor_factor, input_scale, inherited, of_bias = _blended_terms(RECORDS[op].terms, inputs, options)
     spec = arguments.real_array(inputs[0], "the input").dtype if dtype is None else dtype
     result = require_format(spec, "dtype", KERNEL_FORMATS)
     compute = FLOAT64 if result is FLOAT64 else FLOAT32
@@ -92,6 +94,8 @@ def exact_and_bound(op: str, *inputs: ArrayLike, dtype: Any = None, **options: A
     ulps, cancellation, floor = ALLOWANCES[result]
     allowed = ulps * result.ulp(exact) + cancellation * scale + floor * floor_factor
     allowed = allowed + ALLOWANCES[compute].cancellation * input_scale + inherited
+    if of_bias is not None:  # The result's own ULPs are those of the value that has moved.
+        allowed = allowed + abs(options.get("alpha", 1.0)) * of_bias(2.0**-compute.precision) * (1 + 2.0**-7)
     return exact, np.where(np.isfinite(exact), allowed, 0)
 
 
@@ -109,7 +113,8 @@ def _blended_terms(terms_of: TermsFunction, inputs: tuple[ArrayLike, ...], optio
         scale = scale + 2 * (alpha * np.abs(plain.exact) + beta * np.abs(widen(options["prior"])).astype(exact.dtype))
     elif alpha != 1:
         scale = scale + np.abs(exact) / 4  # Two more roundings: of alpha, and of the product.
-    return Terms(exact, scale, max(alpha, 1) * plain.floor_factor, alpha * plain.input_scale, alpha * plain.inherited)
+    floor_factor = max(alpha, 1) * plain.floor_factor
+    return Terms(exact, scale, floor_factor, alpha * plain.input_scale, alpha * plain.inherited, plain.of_bias)
 
 
 @np.errstate(all="ignore")

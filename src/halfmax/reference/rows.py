@@ -77,7 +77,7 @@ class Rows:
 
     def sum_of_others(self, terms: Array) -> Array:
         """For each i, the sum over j != i. The largest term is left out, since subtracting it would cancel."""
-        is_largest = self._is_first_max(np.abs(terms))
+        is_largest = self.is_first_max(np.abs(terms))
         return np.where(is_largest, self.sum(np.where(is_largest, 0, terms)), self.sum(terms) - terms)
 
     def max(self, table: Array) -> Array:
@@ -96,7 +96,7 @@ class Rows:
         if self.emulates_accumulator:
             return np.log(self.sum(exps))
         # The maximum's own term is exactly 1. Leaving it out keeps a tiny sum of the others from rounding away.
-        exps[self._is_first_max(shifted)] = 0
+        exps[self.is_first_max(shifted)] = 0
         return np.log1p(self.sum(exps))
 
     def log_softmax(self, x: ArrayLike, temperature: float) -> Array:
@@ -123,7 +123,7 @@ class Rows:
             values = values + self.compute.round(self.beta * widen(self.compute.round(prior)))
         return self.result.round(values)
 
-    def _is_first_max(self, table: Array) -> Array:
+    def is_first_max(self, table: Array) -> Array:
         is_max = table == self.max(table)
         return is_max & (np.cumsum(is_max, axis=-1) == 1)
 

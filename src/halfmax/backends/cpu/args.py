@@ -45,6 +45,10 @@ class Rates(NamedTuple):
     inv_temperature: float
     cap_rate: float
     """2 * log2(e) / softcap."""
+    x_factor: float
+    """With the next two, the `bias_factors`. In a call with a bias, the fields above are those for T * x_factor."""
+    bias_factor: float
+    bias_factor_error: float
 
 
 class Args(NamedTuple):

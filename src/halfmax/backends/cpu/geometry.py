@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from halfmax.backends.cpu.runtime.interface import MAX_OPERANDS
 from halfmax.backends.cpu.scratch import MAX_LANEWISE_PARTS, MAX_PARTS
-from halfmax.backends.cpu.variant import OUT, Tiling
+from halfmax.backends.cpu.variant import OUT, PER_ROW, Tiling
 from halfmax.core.layouts import Axis, ceil_div, innermost_first, is_packed, merged
 
 # These set the order of additions, so changing them changes results.
@@ -58,6 +58,14 @@ class Geometry(NamedTuple):
             step = self.along[0].strides[slot]
             return is_packed([self.across], slot, itemsize) and is_packed(self.along, slot, step)
         return is_packed([self.fold, *self.along], slot, itemsize)
+
+    def is_broadcast(self, slot: int) -> bool:
+        """Whether an input has one value for all the lanes of a vector."""
+        return slot < OUT and self.tiling != "transposed" and self.is_packed(slot, 0)
+
+    def gathered(self, itemsizes: list[int]) -> tuple[bool, ...]:
+        """See `Variant.gathered`. An operand that the call lacks has itemsize 0."""
+        return tuple(not (self.is_packed(slot, itemsizes[slot]) or self.is_broadcast(slot)) for slot in range(PER_ROW))
 
 
 def geometry_of(

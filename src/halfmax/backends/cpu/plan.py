@@ -16,10 +16,10 @@ from halfmax.backends.cpu.runtime.interface import FINISH, SUMMARIZE, Plan, buil
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import Target, current_target
 from halfmax.backends.cpu.tuning import divide
-from halfmax.backends.cpu.variant import MASK, OUT, PER_ROW, SECOND, Variant
+from halfmax.backends.cpu.variant import FIRST, MASK, OUT, PER_ROW, SECOND, Variant
 from halfmax.core.declaration import Op, Request
 from halfmax.core.layouts import Axis
-from halfmax.core.scalars import LOG2_E, Scalars, temperature_fields
+from halfmax.core.scalars import LOG2_E, Scalars, bias_factors, temperature_fields
 
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]]
 """An array's shape, strides in bytes and dtype."""
@@ -65,11 +65,13 @@ def choose_variant(target: Target, request: Request, layouts: dict[str, Layout])
     itemsize = 8 if has_float64 or request.needs_float64 else 4
     width = target.vector_bytes // itemsize
 
-    # The loops follow the memory order of the largest input, which is the first unless that is broadcast.
-    lead = max(range(MASK), key=lambda slot: math.prod(layouts[names[slot]][0]) if names[slot] else 0)
     # Rows and inner axes under this length are faster transposed. Transposing two inputs costs twice as much.
     shortest = (2 if names[SECOND] else 4) * width
-    geometry = geometry_of(axes, request.axes, lead, itemsizes[lead], width, shortest)
+    # The loops follow the first input's memory order. If that is broadcast, they take the order that gathers least.
+    leads = [FIRST] if layouts[names[FIRST]][0] == shape else [slot for slot in range(MASK) if names[slot]]
+    geometries = {slot: geometry_of(axes, request.axes, slot, itemsizes[slot], width, shortest) for slot in leads}
+    lead = min(leads, key=lambda slot: sum(geometries[slot].gathered(itemsizes)))
+    geometry = geometries[lead]
 
     most_terms = geometry.block
     if geometry.tiling == "rows":
@@ -81,10 +83,8 @@ def choose_variant(target: Target, request: Request, layouts: dict[str, Layout])
         target=target,
         kernel=str(request.op.kernel),
         names=names,
-        storages=_storages([each and each[2] for each in given], is_paired),
-        gathered=tuple(
-            size > 0 and not geometry.is_packed(slot, size) for slot, size in enumerate(itemsizes[:PER_ROW])
-        ),
+        storages=_storages([each and each[2] for each in given], geometry, is_paired),
+        gathered=geometry.gathered(itemsizes),
         itemsize=itemsize,
         result_itemsize=layouts[request.results[0]][2].itemsize,
         tiling=geometry.tiling,
@@ -110,7 +110,7 @@ def _names_by_slot(op: Op, layouts: dict[str, Layout]) -> tuple[str, ...]:
     return tuple(name if name in layouts else "" for name in by_slot)
 
 
-def _storages(dtypes: list[Any], is_paired: bool) -> tuple[Storage | None, ...]:
+def _storages(dtypes: list[Any], geometry: Geometry, is_paired: bool) -> tuple[Storage | None, ...]:
     has_short_nans = all(each is None or each.type.__name__ == "bfloat16" for each in dtypes[:MASK])
     return tuple(
         None
@@ -122,6 +122,7 @@ def _storages(dtypes: list[Any], is_paired: bool) -> tuple[Storage | None, ...]:
             keeps_subnormals=slot >= PER_ROW,
             is_paired=is_paired,
             has_short_nans=has_short_nans and slot == OUT,
+            is_broadcast=geometry.is_broadcast(slot),
         )
         for slot, dtype in enumerate(dtypes)
     )
@@ -131,4 +132,4 @@ def _rates(scalars: Scalars, itemsize: int) -> Rates:
     fields = temperature_fields(scalars.temperature, itemsize, True)
     cap_rate = scalars.softcap and 2 * float(LOG2_E) / scalars.softcap
     shared = [fields[name] for name in ("rate", "rate_error", "inv_rate", "step", "inv_step", "headroom")]
-    return Rates(*shared, 1 / scalars.temperature, cap_rate)  # type: ignore[call-arg]
+    return Rates._make([*shared, 1 / scalars.temperature, cap_rate, *bias_factors(scalars.temperature, itemsize)])

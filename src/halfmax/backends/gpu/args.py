@@ -9,7 +9,7 @@ import triton.language as tl
 
 from halfmax.backends.gpu.config import Config
 from halfmax.core.formats import Format
-from halfmax.core.scalars import Scalars, temperature_fields
+from halfmax.core.scalars import Scalars, bias_factors, temperature_fields
 
 
 class Sizes(NamedTuple):
@@ -45,6 +45,10 @@ class Derived(NamedTuple):
     inv_step: tl.tensor
     inv_temperature: tl.tensor
     inv_softcap: tl.tensor
+    x_factor: tl.tensor
+    """With the next two, the `bias_factors`. In a call with a bias, the fields above are those for T * x_factor."""
+    bias_factor: tl.tensor
+    bias_factor_error: tl.tensor
 
 
 class Args(NamedTuple):
@@ -56,15 +60,17 @@ class Args(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def encoded(scalars: Scalars, compute: Format, is_precise: bool) -> tuple[Scalars, Derived]:
+def encoded(scalars: Scalars, compute: Format, is_precise: bool, has_bias: bool) -> tuple[Scalars, Derived]:
     """With each float as its bits in the compute format, since Triton would round a float in a tuple to float32."""
 
     def bits(number: float) -> Any:
         return np.array(number, compute.dtype).view(f"i{compute.itemsize}").item()
 
-    fields = temperature_fields(scalars.temperature, compute.itemsize, is_precise)
+    factors = bias_factors(scalars.temperature, compute.itemsize)
+    temperature = scalars.temperature * factors[0] if has_bias else scalars.temperature
+    fields = temperature_fields(temperature, compute.itemsize, is_precise)
     derived = [fields[name] for name in ("rate", "rate_error", "inv_rate", "step", "inv_step")]
-    derived += [1 / scalars.temperature, 1 / (scalars.softcap or 1)]
+    derived += [1 / temperature, 1 / (scalars.softcap or 1), *factors]
     given = [
         bits(each) if isinstance(default, float) else each for each, default in zip(scalars, Scalars(), strict=True)
     ]

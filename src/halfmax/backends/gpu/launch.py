@@ -50,7 +50,7 @@ def run(request: Request, scalars: Scalars, tensors: dict[str, Tensor]) -> None:
         layouts.append(Layout(name, dtype, each.itemsize, each.shape, each.stride(), each.data_ptr() % 16 == 0))
     config, launches, strides, sizes, scratch_size = make_plan(request, tuple(layouts))
     pointers = tuple([tensors[each.name] for each in config.operands])
-    args = Args(pointers, strides, sizes, *encoded(scalars, config.format, config.is_precise))
+    args = Args(pointers, strides, sizes, *encoded(scalars, config.format, config.is_precise, "bias" in tensors))
     with torch.cuda.device(first.get_device()):
         scratch = first.new_empty(scratch_size, dtype=getattr(torch, config.format.name)) if scratch_size else None
         for kernel, programs in launches:

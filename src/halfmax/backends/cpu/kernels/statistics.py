@@ -11,7 +11,7 @@ from halfmax.backends.cpu.loops.config import Config, Summary
 from halfmax.backends.cpu.loops.operands import Tile, following, lane_count, rows_from
 from halfmax.backends.cpu.loops.row_scratch import BASIS, ROW_MAX, SCALE, load_column, load_summary, store_columns
 from halfmax.backends.cpu.simd.arithmetic import fma, maximum, minimum, splat, where
-from halfmax.backends.cpu.simd.compensated import Compensated, scaled
+from halfmax.backends.cpu.simd.compensated import Compensated, plus, rounded, scaled
 from halfmax.backends.cpu.simd.lanes import all_true, first_lanes
 from halfmax.backends.cpu.simd.tuples import each
 from halfmax.backends.cpu.simd.types import Vec
@@ -35,12 +35,29 @@ def prepare_exponentials(config: Config, args: Args, tile: Tile) -> bool:
     return has_offset
 
 
+@kernel
+def biased(config: Config, args: Args, x: Vec, bias: Vec) -> Vec:
+    """(x / temperature + bias) * bias_factor, rounded once however much the two cancel. See `bias_factors`."""
+    x, factor, factor_error = x * args.rates.x_factor, args.rates.bias_factor, args.rates.bias_factor_error
+    if config.lanes.target.has_fma and factor_error == 0.0:
+        return fma(bias, factor, x)
+    product = bias * factor
+    error = fma(bias, factor_error, config.exact_fma(bias, splat(config.lanes, factor), -product))
+    return rounded(plus(Compensated(product, error), x))
+
+
 class Exponentials(RowKernel):
     """Online softmax: the row's maximum, and the sum of exponentials in the `ExpShift` for that maximum."""
 
     has_max = key_is_input = True
     padding = -math.inf
     prepare = prepare_exponentials
+
+    @method
+    def values(config: Config, args: Args, x: Vec, second: Vec, third: Vec) -> tuple[Vec, Vec]:
+        """The bias is an op's last float input."""
+        bias = third if config.op.uses_second_value else second
+        return biased(config, args, x, bias) if config.has_bias else x, second
 
     @method
     def key(config: Config, args: Args, basis: Basis, x: Vec, _: Vec) -> Vec:

@@ -90,8 +90,9 @@ class Config(MathConfig):
         self.overlaps = op.overlaps and variant.tiling != "transposed" and not self.gathers
         self.may_overflow = any(each.name != "float16" for each in inputs)
         """Whether a sum of the inputs, or of their products, can overflow the compute format."""
-        is_16_bit = self.first is not None and self.first.name in MINUS_INFINITY and not self.first.swapped
-        self.compares_codes = is_16_bit and op.key_is_input and not (self.mask or variant.has_softcap)
+        self.has_bias = "bias" in variant.names
+        has_codes = inputs[0].name in MINUS_INFINITY and not (inputs[0].swapped or inputs[0].is_broadcast)
+        self.compares_codes = has_codes and op.key_is_input and not (self.mask or self.has_softcap or self.has_bias)
         """Whether a row's maximum can be found by comparing the first input's bits as integers."""
         self.plain_terms = op.plain_terms if is_precise else 16
 

@@ -9,7 +9,7 @@ from halfmax.backends.gpu.kernels import elementary as el
 from halfmax.backends.gpu.kernels.compensated import Compensated, compensated, either, rounded, scaled
 from halfmax.backends.gpu.kernels.elementary import INF, LN2_HIGH, LN2_LOW, NAN, ExpShift
 from halfmax.backends.gpu.kernels.softmax import by_logits, probability, reciprocal
-from halfmax.backends.gpu.kernels.statistics import Exponentials, ExponentialsBelowMax, rest_of
+from halfmax.backends.gpu.kernels.statistics import Exponentials, ExponentialsBelowMax, load_logits, rest_of
 from halfmax.backends.gpu.loops.summaries import Summary
 from halfmax.backends.gpu.loops.tiles import Rows, Tile, load, load_per_row, store_per_row
 
@@ -69,7 +69,7 @@ class WeightedLogSumExp(Exponentials):
 
     @triton.jit
     def read(config: Config, args: Args, tile: Tile) -> tl.tuple:
-        return load(config, args, tile, "x", -INF), load(config, args, tile, "b", 0.0)
+        return load_logits(config, args, tile), load(config, args, tile, "b", 0.0)
 
     @triton.jit
     def terms(config: Config, args: Args, row_max: Compensated, values: tl.tuple) -> tl.tuple:

@@ -7,7 +7,7 @@ from halfmax.backends.gpu.args import Args
 from halfmax.backends.gpu.config import Config, has
 from halfmax.backends.gpu.kernels import statistics as stats
 from halfmax.backends.gpu.kernels.compensated import Compensated, compensated, either, quotient, rounded
-from halfmax.backends.gpu.kernels.elementary import INF, NAN, ExpShift, exp, exponent_of, log1p, power_of_two, shift_for
+from halfmax.backends.gpu.kernels.elementary import NAN, ExpShift, exp, exponent_of, log1p, power_of_two, shift_for
 from halfmax.backends.gpu.loops.summaries import Summary
 from halfmax.backends.gpu.loops.tiles import Rows, Tile, load
 
@@ -128,7 +128,7 @@ class LogSoftmaxGradient(stats.ExponentialsBelowMax):
 
     @triton.jit
     def read(config: Config, args: Args, tile: Tile) -> tl.tuple:
-        return load(config, args, tile, "x", -INF), load(config, args, tile, "dy", 0.0)
+        return stats.load_logits(config, args, tile), load(config, args, tile, "dy", 0.0)
 
     @triton.jit
     def terms(config: Config, args: Args, row_max: tl.tensor, values: tl.tuple) -> tl.tuple:
@@ -176,8 +176,11 @@ def probability(config: Config, args: Args, x: tl.tensor, shift: ExpShift, inv_s
 
 @triton.jit
 def by_logits(config: Config, args: Args, gradient: tl.tensor) -> tl.tensor:
-    """From the gradient by z = x / temperature to the one that the call wants."""
-    return gradient * args.derived.inv_temperature if has(config, "dx") and has(config, "temperature") else gradient
+    """From the gradient by x / temperature + bias to the one that the call wants."""
+    inv_temperature = args.derived.inv_temperature
+    if has(config, "bias"):
+        inv_temperature *= args.derived.x_factor
+    return gradient * inv_temperature if has(config, "dx") and has(config, "temperature") else gradient
 
 
 @triton.jit

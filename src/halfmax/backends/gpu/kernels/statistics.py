@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from halfmax.backends.gpu.args import Args
-from halfmax.backends.gpu.config import Config
+from halfmax.backends.gpu.config import Config, has
 from halfmax.backends.gpu.kernels.base import RowKernel
 from halfmax.backends.gpu.kernels.compensated import Compensated, compensated, plus, quotient, rounded, scaled
 from halfmax.backends.gpu.kernels.elementary import INF, clamped, exp, rescaling, shift_for
@@ -25,6 +25,21 @@ class PlainSums(RowKernel):
         return summary.sums
 
 
+@triton.jit
+def load_logits(config: Config, args: Args, tile: Tile) -> tl.tensor:
+    """x. With a bias, (x / temperature + bias) * bias_factor, rounded once however much the two cancel."""
+    x = load(config, args, tile, "x", -INF)
+    if has(config, "bias"):
+        x, bias, factor = x * args.derived.x_factor, load(config, args, tile, "bias", 0.0), args.derived.bias_factor
+        if has(config, "temperature") and config.compute == tl.float32:  # Otherwise the factor is exact.
+            product = bias * factor
+            error = tl.fma(bias, args.derived.bias_factor_error, tl.fma(bias, factor, -product))
+            x = rounded(plus(Compensated(product, error), x))
+        else:
+            x = tl.fma(bias, factor, x)
+    return x
+
+
 class Exponentials(RowKernel):
     """Online softmax: the running maximum of the first value, and the sum of its shifted exponentials."""
 
@@ -32,7 +47,7 @@ class Exponentials(RowKernel):
 
     @triton.jit
     def read(config: Config, args: Args, tile: Tile) -> tl.tuple:
-        return (load(config, args, tile, "x", -INF),)
+        return (load_logits(config, args, tile),)
 
     @triton.jit
     def max_keys(config: Config, args: Args, values: tl.tuple) -> tl.tensor:
