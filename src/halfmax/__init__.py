@@ -2,10 +2,13 @@
 
 from halfmax import gaussians, reference, testing
 from halfmax.frontends.threads import get_num_threads, set_num_threads
+from halfmax.ops.attention import attention
 from halfmax.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
 from halfmax.ops.logsumexp import logsumexp
 from halfmax.ops.row_losses import entropy, log_prob, log_prob_and_entropy
+from halfmax.ops.sampling import sample
 from halfmax.ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
+from halfmax.ops.topk import topk_softmax
 from halfmax.verify.checking import check
 from halfmax.verify.comparison import compare
 from halfmax.verify.distances import relative_error
@@ -14,6 +17,7 @@ from halfmax.verify.headroom import headroom
 __version__ = "0.1.0"
 
 __all__ = [
+    "attention",
     "check",
     "compare",
     "cross_entropy",
@@ -29,8 +33,10 @@ __all__ = [
     "logsumexp",
     "reference",
     "relative_error",
+    "sample",
     "set_num_threads",
     "softmax",
     "softmax_backward",
     "testing",
+    "topk_softmax",
 ]
