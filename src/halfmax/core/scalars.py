@@ -59,16 +59,6 @@ class Scalars(NamedTuple):
 DEFAULT_SCALARS, _NAMES = Scalars(), Scalars._fields
 
 
-def bias_factors(temperature: float, itemsize: int) -> tuple[float, float, float]:
-    """s, T * s rounded to the compute format, and what that rounding lost, for x / T + bias = w / (T * s).
-
-    Kernels compute w = x * s + bias * (T * s). s is a power of two, so small that w cannot overflow.
-    """
-    s = 0.5 if temperature <= 1 else math.ldexp(0.5, -math.frexp(temperature)[1])
-    rounded = float((FLOAT32 if itemsize == 4 else FLOAT64).dtype.type(temperature * s))
-    return s, rounded, temperature * s - rounded
-
-
 def row_scalars(temperature: Any, alpha: Any, beta: Any) -> Scalars:
     """The checked scalars of the softmax family."""
     if not type(temperature) is type(alpha) is type(beta) is float:
@@ -83,18 +73,31 @@ def row_scalars(temperature: Any, alpha: Any, beta: Any) -> Scalars:
 
 @lru_cache(maxsize=256)
 def temperature_fields(temperature: float, itemsize: int, is_precise: bool) -> dict[str, float]:
+    """The constants of a kernel's exponential. `backends.cpu.args.Rates` describes them."""
     compute = FLOAT32 if itemsize == 4 else FLOAT64
     exact_rate = LOG2_E / Fraction(temperature)
     rate = float(compute.dtype.type(float(exact_rate)))
     # Between a quarter and a half of the distance over which an exponential falls to 0.
     step = 2.0 ** math.ceil(math.log2((2 - compute.min_exponent) / 4 / rate))
-    headroom = 0.5 if temperature > 1 else 1.0
     return {
         "rate": rate,
         "rate_error": float(exact_rate - Fraction(rate)) if is_precise else 0.0,
         "inv_rate": 1 / rate,
         "step": step,
         "inv_step": 1 / step,
-        "headroom": headroom,
-        "inv_temperature": 1 / (temperature * headroom),
+        "headroom": 0.5 if temperature > 1 else 1.0,
+        "inv_temperature": 1 / temperature,
+        "x_factor": 1.0,
+        "bias_factor": (rounded := float(compute.dtype.type(temperature))),
+        "bias_factor_error": temperature - rounded,
     }
+
+
+def fields_with_bias(fields: dict[str, float]) -> dict[str, float]:
+    """The `temperature_fields` for T * s, since x / T + bias = (x * s + bias * T * s) / (T * s).
+
+    s is a power of two that is at most 1/2 and 1 / (2 * T), so scaling by it is exact, and the sum cannot overflow.
+    """
+    s = math.ldexp(0.5, -math.frexp(fields["bias_factor"])[1]) if fields["bias_factor"] > 1 else 0.5
+    inverses = {name: fields[name] / s for name in ("rate", "rate_error", "inv_step", "inv_temperature")}
+    return {name: value * s for name, value in fields.items()} | inverses | {"headroom": 1.0}

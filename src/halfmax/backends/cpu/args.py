@@ -46,8 +46,9 @@ class Rates(NamedTuple):
     cap_rate: float
     """2 * log2(e) / softcap."""
     x_factor: float
-    """With the next two, the `bias_factors`. In a call with a bias, the fields above are those for T * x_factor."""
+    """1; but in a call with a bias, the s of `fields_with_bias`. T then stands for T * s in all the other fields."""
     bias_factor: float
+    """T, rounded to the compute format."""
     bias_factor_error: float
 
 

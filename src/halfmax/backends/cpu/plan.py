@@ -19,7 +19,7 @@ from halfmax.backends.cpu.tuning import divide
 from halfmax.backends.cpu.variant import FIRST, MASK, OUT, PER_ROW, SECOND, Variant
 from halfmax.core.declaration import Op, Request
 from halfmax.core.layouts import Axis
-from halfmax.core.scalars import LOG2_E, Scalars, bias_factors, temperature_fields
+from halfmax.core.scalars import LOG2_E, Scalars, fields_with_bias, temperature_fields
 
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]]
 """An array's shape, strides in bytes and dtype."""
@@ -47,9 +47,12 @@ def recipe_of(variant: Variant) -> Recipe:
 @lru_cache(maxsize=256)
 @rounding_to_nearest()
 def pack_scalars(scalars: Scalars) -> bytes:
-    """The scalars, followed by their `Rates` for float32 and for float64."""
+    """The scalars, followed by their `Rates` for float32 and for float64, and then those for a call with a bias."""
     in_float32 = Scalars() if scalars.need_float64() else scalars  # No float32 kernel will read them.
-    return SCALARS.pack(*scalars) + RATES.pack(*_rates(in_float32, 4)) + RATES.pack(*_rates(scalars, 8))
+    plain = [temperature_fields(in_float32.temperature, 4, True), temperature_fields(scalars.temperature, 8, True)]
+    cap_rate = scalars.softcap and 2 * float(LOG2_E) / scalars.softcap
+    rates = [Rates(**fields, cap_rate=cap_rate) for fields in (*plain, *map(fields_with_bias, plain))]
+    return SCALARS.pack(*scalars) + b"".join(RATES.pack(*each) for each in rates)
 
 
 def choose_variant(target: Target, request: Request, layouts: dict[str, Layout]) -> tuple[Variant, Geometry]:
@@ -126,10 +129,3 @@ def _storages(dtypes: list[Any], geometry: Geometry, is_paired: bool) -> tuple[S
         )
         for slot, dtype in enumerate(dtypes)
     )
-
-
-def _rates(scalars: Scalars, itemsize: int) -> Rates:
-    fields = temperature_fields(scalars.temperature, itemsize, True)
-    cap_rate = scalars.softcap and 2 * float(LOG2_E) / scalars.softcap
-    shared = [fields[name] for name in ("rate", "rate_error", "inv_rate", "step", "inv_step", "headroom")]
-    return Rates._make([*shared, 1 / scalars.temperature, cap_rate, *bias_factors(scalars.temperature, itemsize)])

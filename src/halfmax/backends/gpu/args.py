@@ -9,7 +9,7 @@ import triton.language as tl
 
 from halfmax.backends.gpu.config import Config
 from halfmax.core.formats import Format
-from halfmax.core.scalars import Scalars, bias_factors, temperature_fields
+from halfmax.core.scalars import Scalars, fields_with_bias, temperature_fields
 
 
 class Sizes(NamedTuple):
@@ -46,8 +46,9 @@ class Derived(NamedTuple):
     inv_temperature: tl.tensor
     inv_softcap: tl.tensor
     x_factor: tl.tensor
-    """With the next two, the `bias_factors`. In a call with a bias, the fields above are those for T * x_factor."""
+    """1; but in a call with a bias, the s of `fields_with_bias`, which then scales the temperature in all fields."""
     bias_factor: tl.tensor
+    """The temperature, rounded."""
     bias_factor_error: tl.tensor
 
 
@@ -66,15 +67,12 @@ def encoded(scalars: Scalars, compute: Format, is_precise: bool, has_bias: bool)
     def bits(number: float) -> Any:
         return np.array(number, compute.dtype).view(f"i{compute.itemsize}").item()
 
-    factors = bias_factors(scalars.temperature, compute.itemsize)
-    temperature = scalars.temperature * factors[0] if has_bias else scalars.temperature
-    fields = temperature_fields(temperature, compute.itemsize, is_precise)
-    derived = [fields[name] for name in ("rate", "rate_error", "inv_rate", "step", "inv_step")]
-    derived += [1 / temperature, 1 / (scalars.softcap or 1), *factors]
+    fields = temperature_fields(scalars.temperature, compute.itemsize, is_precise)
+    derived = (fields_with_bias(fields) if has_bias else fields) | {"inv_softcap": 1 / (scalars.softcap or 1)}
     given = [
         bits(each) if isinstance(default, float) else each for each, default in zip(scalars, Scalars(), strict=True)
     ]
-    return Scalars._make(given), Derived._make(map(bits, derived))
+    return Scalars._make(given), Derived._make(bits(derived[name]) for name in Derived._fields)
 
 
 @triton.jit

@@ -244,8 +244,7 @@ class LogSoftmaxGradient(Gradients, Exponentials):
 @kernel
 def by_logits(config: Config, args: Args, gradient: Vec) -> Vec:
     """Turn the gradient by x / temperature + bias into the one that is wanted."""
-    inv_temperature = args.rates.inv_temperature * (args.rates.x_factor if config.has_bias else 1.0)
-    return gradient * inv_temperature if config.operands.dx.is_given else gradient
+    return gradient * (args.rates.inv_temperature * args.rates.x_factor) if config.operands.dx.is_given else gradient
 
 
 @kernel

@@ -37,7 +37,7 @@ def prepare_exponentials(config: Config, args: Args, tile: Tile) -> bool:
 
 @kernel
 def biased(config: Config, args: Args, x: Vec, bias: Vec) -> Vec:
-    """(x / temperature + bias) * bias_factor, rounded once however much the two cancel. See `bias_factors`."""
+    """(x / temperature + bias) * bias_factor, rounded once however much the two cancel. See `Rates.x_factor`."""
     x, factor, factor_error = x * args.rates.x_factor, args.rates.bias_factor, args.rates.bias_factor_error
     if config.lanes.target.has_fma and factor_error == 0.0:
         return fma(bias, factor, x)

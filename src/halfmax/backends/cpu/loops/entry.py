@@ -36,8 +36,7 @@ def build(variant: Variant, target: Target) -> tuple[list[Any], Config]:
 @kernel
 def work(constants: Config, task_address: int) -> None:
     config, task = as_config(constants), _task_at(task_address, 0)
-    rates = _rates_at(task.scalars + RATES_AT, config.compute.itemsize // 8)
-    rates = _for_biased_logits(rates) if config.has_bias else rates
+    rates = _rates_at(task.scalars + RATES_AT, config.compute.itemsize // 8 + 2 * config.has_bias)
     sizes, scalars = _sizes_at(task.args, 0), _scalars_at(task.scalars, 0)
     args = Args(sizes, scalars, rates, task.args + AXES_AT, task.operands, task.scratch, task.shared)
     earlier = unit_tile(config, args, task.first_unit)
@@ -49,12 +48,3 @@ def work(constants: Config, task_address: int) -> None:
         stages = task.stages & ~FINISH if is_deferred else task.stages
         run_unit(config, args, following(unit, earlier, is_earlier_due), stages, task.first_part, task.end_part)
         earlier, unit, is_earlier_due = unit, later, is_deferred
-
-
-@kernel
-def _for_biased_logits(rates: Rates) -> Rates:
-    """The rates for the temperature T * s. That is exact, since s is a power of two, and is below 1."""
-    rate, error, inv_rate, step, inv_step, _, inv_temperature, cap_rate, s, high, low = rates
-    return Rates(
-        rate / s, error / s, inv_rate * s, step * s, inv_step / s, 1.0, inv_temperature / s, cap_rate, s, high, low
-    )
