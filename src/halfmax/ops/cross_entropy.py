@@ -16,6 +16,7 @@ from halfmax.core.formulas import Rows, pullback
 from halfmax.core.loss_arguments import LARGEST_SCALE, LossOptions
 from halfmax.core.scalars import Scalars
 from halfmax.frontends import Frontend, frontend_for
+from halfmax.frontends.symbolic import traceable
 from halfmax.ops.row_losses import (
     INDEX,
     LOGITS,
@@ -31,6 +32,7 @@ OUTPUT_OF_REDUCTION = {"none": "row_loss", "sum": "total_loss", "mean": "mean_lo
 STATISTICS = ("row_max", "rest", "mass", "mass_below")
 
 
+@traceable
 def cross_entropy(
     logits: ArrayT | Numbers,
     target: Any,
@@ -72,6 +74,7 @@ def cross_entropy(
     return LossCall(frontend_for(logits), logits, target, axis, weight, options).loss()[0]
 
 
+@traceable
 def cross_entropy_and_grad(
     logits: ArrayT | Numbers,
     target: Any,
@@ -111,7 +114,7 @@ class LossCall:
         axis: Any,
         weight: Any,
         options: LossOptions,
-        classes: int | None = None,
+        classes: Any = None,
     ) -> None:
         self.frontend, options = frontend, options.checked()
         self.logits = logits = frontend.as_floats(logits, "logits", None)
@@ -128,6 +131,8 @@ class LossCall:
         self.inputs = (logits, soft, weight if classes else None, index)
         self.output = OUTPUT_OF_REDUCTION[options.reduction]
         self.statistics = STATISTICS if soft is not None or options.label_smoothing > 0 else STATISTICS[:2]
+        if hasattr(classes, "double"):  # Under torch.jit.trace a size is a tensor, which would divide in float32.
+            classes = classes.double()
         self.scalars = Scalars(
             softcap=options.softcap or 0.0,
             confidence=1 - options.label_smoothing,
