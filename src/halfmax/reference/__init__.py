@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from halfmax.core.formats import Array
+from halfmax.reference.attention import attention, attention_gradient
 from halfmax.reference.bounds import bound, errors, exact_and_bound, ulp_error, violations
 from halfmax.reference.logsumexp_ops import logsumexp
 from halfmax.reference.losses import (
@@ -23,6 +24,8 @@ OPS: dict[str, Callable[..., Array]] = {
 
 __all__ = [
     "OPS",
+    "attention",
+    "attention_gradient",
     "bound",
     "cross_entropy",
     "cross_entropy_and_grad",
