@@ -9,6 +9,7 @@ from halfmax.frontends.threads import get_num_threads, set_num_threads
 from halfmax.ops.attention import attention
 from halfmax.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
 from halfmax.ops.linear import linear
+from halfmax.ops.linear_losses import linear_cross_entropy, linear_log_prob, linear_log_prob_and_entropy
 from halfmax.ops.logsumexp import logsumexp
 from halfmax.ops.row_losses import entropy, log_prob, log_prob_and_entropy
 from halfmax.ops.sampling import sample
@@ -32,6 +33,9 @@ __all__ = [
     "get_num_threads",
     "headroom",
     "linear",
+    "linear_cross_entropy",
+    "linear_log_prob",
+    "linear_log_prob_and_entropy",
     "log_prob",
     "log_prob_and_entropy",
     "log_softmax",
