@@ -59,6 +59,7 @@ def main():
     centred, about_centred = (-0.5 - SLACK, 0.5 + SLACK), "2**f on [-1/2, 1/2]"
     show("EXP2_NARROW", about_centred, *fit(exp2, exp2, centred, 4, np.float32, constant=1))
     show("EXP2_NARROW_FROM_ZERO", "2**f on [0, 1]", *fit(exp2, exp2, (0, 1), 4, np.float32))
+    show("EXP2_MEDIUM", about_centred, *fit(exp2, exp2, centred, 5, np.float32, constant=1))
     show("EXP2_SINGLE", about_centred, *fit(exp2, exp2, centred, 6, np.float32, constant=1))
     show("EXP2_DOUBLE", about_centred, *fit(exp2, exp2, centred, 11, np.float64, constant=1))
     squares, about_log = (0, (3 - 8**0.5) ** 2 + SLACK), "2 atanh(s) / s - 2, in powers of s**2"

@@ -84,21 +84,21 @@ def exp(config: MathConfig, rates: Rates, distance: Vec, shift: ExpShift) -> Vec
         exponent = fma(distance, rates.rate, -shift.power)
         fraction = fractional_part(exponent)
         return times_two_to_floor(polynomial(fraction, EXP2_NARROW_FROM_ZERO), exponent)
-    fraction, power = _reduce(config, maximum(shift.lowest, distance), rates.rate, shift.rounder)
+    fraction, power = reduce_range(config, maximum(shift.lowest, distance), rates.rate, shift.rounder)
     return polynomial(fraction, EXP2_NARROW) * power
 
 
 @kernel
 def precise_exp(config: MathConfig, rates: Rates, distance: Vec, shift: ExpShift) -> Vec:
     distance = maximum(shift.lowest, distance)  # NaN passes through.
-    fraction, power = _reduce(config, distance, rates.rate, shift.rounder)
+    fraction, power = reduce_range(config, distance, rates.rate, shift.rounder)
     if config.is_precise:  # The short exponential ignores the rate's rounding error, so its `rescaling` must too.
         fraction = fma(distance, rates.rate_error, fraction)
     return polynomial(fraction, config.exp2_coefficients) * power
 
 
 @kernel
-def _reduce(config: MathConfig, x: Vec, rate: float, rounder: Vec) -> tuple[Vec, Vec]:
+def reduce_range(config: MathConfig, x: Vec, rate: float, rounder: Vec) -> tuple[Vec, Vec]:
     """Range reduction: x * rate = n + f with |f| <= 1/2. Returns f, and 2**n with the shift that `rounder` holds."""
     whole = fma(x, rate, rounder)
     return config.exact_fma(x, splat(config.lanes, rate), rounder - whole), low_bits_as_exponent(whole)
@@ -114,7 +114,7 @@ def capped(config: Config, args: Args, x: Vec) -> tuple[Vec, Vec]:
     if not config.has_softcap:
         return x, splat(config.lanes, 1.0)
     bias, rate = config.exponent_bias, args.rates.cap_rate
-    fraction, power = _reduce(config, maximum(-bias / rate, -abs(x)), rate, config.rounder + bias)
+    fraction, power = reduce_range(config, maximum(-bias / rate, -abs(x)), rate, config.rounder + bias)
     excess = polynomial(fraction, config.expm1_coefficients) * fraction * power
     denominator = (1.0 + power) + excess
     magnitude = ((1.0 - power) - excess) / denominator * args.scalars.softcap
