@@ -103,8 +103,11 @@ def number(value: float, dtype: Any, first: Array) -> Array:
     return np.array(value, dtype)
 
 
-def on_host(array: Any) -> Array:
-    return np.asarray(array)
+def extremes(array: Any) -> tuple[float, float] | None:
+    if array.ndim == 1 and array.dtype.kind == "i" and 0 < len(array) < 32:  # Quicker than NumPy's reductions.
+        values = array.tolist()
+        return min(values), max(values)
+    return (array.min().item(), array.max().item()) if array.size else None
 
 
 def from_host(values: Array, first: Array) -> Array:

@@ -47,8 +47,8 @@ class Frontend(Protocol):
     def number(self, value: float, dtype: Any, first: Any) -> Any:
         """A 0-d array."""
 
-    def on_host(self, array: Any) -> Any:
-        """It as a NumPy array, or None if reading it would wait for a device or disturb a compiler."""
+    def extremes(self, array: Any) -> tuple[float, float] | None:
+        """The least and the largest value, or None if reading them would wait for a device or disturb a compiler."""
 
     def from_host(self, values: Any, first: Any) -> Any:
         """A NumPy array's numbers, in the widest float format on the device of `first`."""

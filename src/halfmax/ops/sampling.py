@@ -2,7 +2,7 @@
 
 import math
 from types import EllipsisType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -93,14 +93,22 @@ def sample(
     inputs = (x, where, temperatures, top_ks, top_ps, min_ps, *u)
     (index,) = frontend.apply(SAMPLE, inputs, axis, scalars, ("index",), None, None, False, (int(bool(keep_ties)),))
 
-    drawn = frontend.on_host(index)
-    if drawn is not None and (classes in drawn.ravel().tolist() if drawn.size < 256 else drawn.max() == classes):
-        row = ", ".join(map(str, np.argwhere(drawn == classes)[0]))
-        raise ValueError(
-            f"{f'row {row} of ' if row else ''}logits holds NaN or +inf, or has no class left; "
-            "accepted: finite logits and -inf, with at least one finite logit that `where` keeps"
-        )
+    drawn = frontend.extremes(index)
+    if drawn is not None and drawn[1] == classes:
+        _explain(index, classes, dict(zip(_RANGES, inputs[2:], strict=False)))
     return index
+
+
+def _explain(index: Any, classes: int, settings: dict[str, Any]) -> NoReturn:
+    """Raise for the first row that has no class."""
+    for name, values in settings.items():
+        if values is not None:
+            _check_values(name, values)
+    row = ", ".join(map(str, np.argwhere(np.array(index.tolist()) == classes)[0]))
+    raise ValueError(
+        f"{f'row {row} of ' if row else ''}logits holds NaN or +inf, or has no class left; "
+        "accepted: finite logits and -inf, with at least one finite logit that `where` keeps"
+    )
 
 
 def _setting(frontend: Frontend, name: str, value: Any, default: float, x: Any, rows: Shape) -> tuple[float, Any]:
@@ -119,7 +127,7 @@ def _setting(frontend: Frontend, name: str, value: Any, default: float, x: Any, 
 
 
 def _per_row(frontend: Frontend, name: str, value: Any, x: Any, rows: Shape) -> Any:
-    """A float32 or float64 array, of the logits' library or of NumPy. Its values are checked if they are at hand."""
+    """A checked float64 NumPy array; or a float32 or float64 array of the logits' library, which the kernel checks."""
     framework = frontend.FRAMEWORK
     if framework.xp.__name__ == "torch" and framework.xp.compiler.is_compiling() and not framework.xp.is_tensor(value):
         # Dynamo cannot read a NumPy array's dtype.
@@ -133,15 +141,16 @@ def _per_row(frontend: Frontend, name: str, value: Any, x: Any, rows: Shape) -> 
     if values.ndim and tuple(values.shape) != rows:
         raise ValueError(f"{name} has shape {tuple(values.shape)}; accepted: one number, or the rows' shape, {rows}")
     if is_numpy:
-        known = values = values.astype(np.float64)
-    else:
-        values = values if dtype.endswith(("float32", "float64")) else framework.cast(values, framework.widest(x))
-        values = frontend.as_floats(framework.stop_gradient(values), name, x)
-        known = frontend.on_host(values)
-    if known is not None and known.size:
-        _check_range(name, float(known.min()))
-        _check_range(name, float(known.max()))
-    return values
+        values = np.asarray(values, np.float64)
+        _check_values(name, values)
+        return values
+    is_ready = dtype.endswith(("float32", "float64"))
+    return frontend.as_floats(values if is_ready else framework.cast(values, framework.widest(x)), name, x)
+
+
+def _check_values(name: str, values: Any) -> None:
+    for extreme in frontend_for(values).extremes(values) or ():
+        _check_range(name, extreme)
 
 
 def _check_range(name: str, value: float) -> None:

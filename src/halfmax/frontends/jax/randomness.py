@@ -9,16 +9,17 @@ import numpy as np
 
 from halfmax.core.arguments import Shape, as_integer
 from halfmax.core.formats import Array
+from halfmax.frontends import numpy
 from halfmax.frontends.jax.lowering import FRAMEWORK
 from halfmax.frontends.randomness import Uniform, from_float64, from_words, uniform_on_host
 
 __all__ = ["FRAMEWORK"]
 
 
-def on_host(array: Any) -> Array | None:
+def extremes(array: Any) -> tuple[float, float] | None:
     if isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
         return None
-    return np.asarray(array) if all(each.platform == "cpu" for each in array.devices()) else None
+    return numpy.extremes(np.asarray(array)) if all(each.platform == "cpu" for each in array.devices()) else None
 
 
 def from_host(values: Array, first: Any) -> Array:

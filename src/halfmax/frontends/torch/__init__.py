@@ -6,9 +6,19 @@ a transform is watching, it passes through one of the `operators` on the way.
 
 from halfmax.frontends.torch.entry import apply, as_floats, as_index, as_mask, number
 from halfmax.frontends.torch.launch import FRAMEWORK
-from halfmax.frontends.torch.randomness import from_host, on_host, random_uniform
+from halfmax.frontends.torch.randomness import extremes, from_host, random_uniform
 from halfmax.frontends.torch.registration import register
 
-__all__ = ["FRAMEWORK", "apply", "as_floats", "as_index", "as_mask", "from_host", "number", "on_host", "random_uniform"]
+__all__ = [
+    "FRAMEWORK",
+    "apply",
+    "as_floats",
+    "as_index",
+    "as_mask",
+    "extremes",
+    "from_host",
+    "number",
+    "random_uniform",
+]
 
 register()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfmax.core.arguments import Shape
-from halfmax.core.formats import Array
+from halfmax.frontends import numpy
 from halfmax.frontends.randomness import Uniform, from_float64, from_words, uniform_on_host
 from halfmax.frontends.torch import private
 from halfmax.frontends.torch.launch import FRAMEWORK
@@ -17,8 +17,13 @@ __all__ = ["FRAMEWORK"]
 _SELF = sys.modules[__name__]
 
 
-def on_host(array: Tensor) -> Array | None:
-    return array.numpy() if private.is_eager() and array.is_cpu and private.is_plain(array) else None
+def extremes(array: Tensor) -> tuple[float, float] | None:
+    if not (private.is_eager() and array.is_cpu and private.is_plain(array)):
+        return None
+    if array.ndim == 1 and array.dtype is torch.int64 and 0 < array.numel() < 128:  # Quicker than a reduction.
+        values = array.tolist()
+        return min(values), max(values)
+    return numpy.extremes(array.numpy(force=True))
 
 
 def from_host(values: Any, first: Tensor) -> Tensor:
@@ -26,17 +31,20 @@ def from_host(values: Any, first: Tensor) -> Tensor:
 
 
 def random_uniform(rng: Any, shape: Shape, first: Tensor) -> Uniform:
-    has_float64, is_compiling = FRAMEWORK.widest(first) == torch.float64, torch.compiler.is_compiling()
+    has_float64, is_compiling = FRAMEWORK.widest(first) is torch.float64, torch.compiler.is_compiling()
     if rng is not None and not isinstance(rng, torch.Generator):
         if is_compiling and has_float64 and type(rng) is int:
             return from_host(_seeded(rng, shape), first).reshape(shape), None, None
         return from_float64(_SELF, uniform_on_host(rng, shape), first)
     device = first.device
-    options = {"device": device} if rng is None else {"device": rng.device, "generator": rng}
     # Inductor computes a float64 `rand` in float32, which would put every class below 2**-24 out of reach.
-    if has_float64 and not is_compiling and (rng is None or rng.device == device):
-        return torch.rand(shape, dtype=torch.float64, **options), None, None
-    words = torch.randint(1 << 32, (2, *shape), **options)
+    if has_float64 and not is_compiling:
+        if rng is None:  # PyTorch parses separate sizes faster than a tuple.
+            return torch.rand(*(shape or [()]), dtype=torch.float64, device=device), None, None
+        if rng.device == device:
+            return torch.rand(shape, dtype=torch.float64, device=device, generator=rng), None, None
+    source = {"device": device} if rng is None else {"device": rng.device, "generator": rng}
+    words = torch.randint(1 << 32, (2, *shape), **source)
     return from_words(FRAMEWORK, words.to(device, non_blocking=not first.is_cpu))
 
 

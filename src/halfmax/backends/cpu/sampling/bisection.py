@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from halfmax.backends.cpu.jit.functions import kernel, subroutine
-from halfmax.backends.cpu.kernels.elementary import exp_shift, precise_exp
+from halfmax.backends.cpu.kernels.elementary import reduce_range
 from halfmax.backends.cpu.sampling.config import Config
-from halfmax.backends.cpu.simd.arithmetic import maximum, minimum, splat, where
+from halfmax.backends.cpu.simd.arithmetic import maximum, minimum, polynomial, splat, where
 from halfmax.backends.cpu.simd.grids import sum_of_lanes
 from halfmax.backends.cpu.simd.lanes import sum_of_vectors
 from halfmax.backends.cpu.simd.memory import load, store
@@ -14,18 +14,16 @@ from halfmax.backends.cpu.simd.selection import first_lane, max_of_lanes
 from halfmax.backends.cpu.simd.types import Stream, Vec
 
 ARITHMETIC_STEPS = 16
+LOG2_E = math.log2(math.e)
 
 
 class Measure(NamedTuple):
-    """Gives the logit x the weight 2**((x - row_max) * rate). With a rate of 0, summing weights is counting.
-
-    The last three fields are those of `Rates` that the exponential reads.
-    """
+    """Gives the logit x the weight 2**((x - row_max) * rate). With a rate of 0, summing weights is counting."""
 
     row_max: float
     rate: float
-    inv_rate: float
-    rate_error: float
+    lowest: float
+    """The x - row_max at which a weight becomes 0."""
 
 
 class Weighted(NamedTuple):
@@ -46,13 +44,27 @@ class Split(NamedTuple):
 
 @kernel
 def counting(row_max: float) -> Measure:
-    return Measure(row_max, 0.0, 1.0, 0.0)
+    return Measure(row_max, 0.0, -1.0)
+
+
+@kernel
+def exponential(config: Config, row_max: float, temperature: float) -> Measure:
+    rate = representable(config, LOG2_E / temperature)
+    return Measure(row_max, rate, -config.exponent_bias / rate)
+
+
+@kernel
+def weight_factors(config: Config, measure: Measure, x: Vec) -> tuple[Vec, Vec]:
+    """2**f and 2**n, whose product is the weight. A sum can then multiply and add in one instruction."""
+    distance = maximum(measure.lowest, x - measure.row_max)
+    fraction, power = reduce_range(config, distance, measure.rate, config.rounder + config.exponent_bias)
+    return polynomial(fraction, config.weight_coefficients), power
 
 
 @kernel
 def weights_of(config: Config, measure: Measure, x: Vec) -> Vec:
-    shift = exp_shift(config, measure, splat(config.lanes, measure.row_max), splat(config.lanes, 0.0))
-    return precise_exp(config, measure, x - shift.offset, shift)
+    significand, power = weight_factors(config, measure, x)
+    return significand * power
 
 
 @kernel

@@ -17,29 +17,35 @@ from halfmax.backends.cpu.sampling.bisection import (
     fill_weights,
     select,
     split,
+    weight_factors,
     weight_of,
-    weights_of,
 )
 from halfmax.backends.cpu.sampling.config import Config
-from halfmax.backends.cpu.sampling.layout import MAX_CANDIDATES, WHERE, X
+from halfmax.backends.cpu.sampling.layout import MAX_CANDIDATES
 from halfmax.backends.cpu.sampling.rows import (
-    ALONG,
     Args,
+    Block,
     Row,
     block_at,
     block_count,
     block_maxima,
+    block_table,
     in_scratch,
     logits,
     pad,
     staging,
-    table_entry,
 )
-from halfmax.backends.cpu.simd.arithmetic import splat, where
+from halfmax.backends.cpu.simd.arithmetic import fma, splat, where
 from halfmax.backends.cpu.simd.grids import sum_of_lanes
-from halfmax.backends.cpu.simd.lanes import all_true, sum_of_vectors
-from halfmax.backends.cpu.simd.memory import store, stream
-from halfmax.backends.cpu.simd.selection import append_flagged, copy_item, max_of_lanes, read_item, write_item
+from halfmax.backends.cpu.simd.memory import store
+from halfmax.backends.cpu.simd.selection import (
+    any_true,
+    append_flagged,
+    copy_item,
+    next_below,
+    read_item,
+    write_item,
+)
 
 MAX_SUBSAMPLE, MIN_SUBSAMPLE_SPACING = 2048, 32
 MIN_TARGET = 2.0**-200
@@ -56,27 +62,43 @@ class Cut(NamedTuple):
 @subroutine
 def weigh(config: Config, args: Args, row: Row, measure: Measure, cut: Cut) -> float:
     """The weight that a cut keeps. For each block, its part of that and the ties still to be kept go to scratch."""
-    total, ties_left, tie_weight = 0.0, cut.ties, weight_of(config, measure, cut.value)
-    for number in range(block_count(config, args)):
-        write_item(stream(config.float64, args.scratch + layout.BLOCK_TIES_AT), number, ties_left)
+    value, ties_left, tie_weight = cut.value, cut.ties, weight_of(config, measure, cut.value)
+    if ties_left == math.inf:  # Then they need not be counted.
+        value, ties_left = next_below(splat(config.lanes, value)), 0.0
+    masses, ties = block_table(config, args, layout.BLOCK_MASSES_AT), block_table(config, args, layout.BLOCK_TIES_AT)
+    total = 0.0
+    for number in range(block_count(config, row)):
         mass, largest = 0.0, block_maxima(config, args, number)
-        if not all_true(largest < cut.value):
-            block, has_higher = block_at(config, args, row, number), max_of_lanes(largest) > cut.value
-            if has_higher:
-                higher = splat(config.lanes, 0.0)
-                for index in range(0, block.size, config.bundle_width):
-                    x = logits(config, config.bundle, block, index)
-                    higher += sum_of_vectors(where(x > cut.value, weights_of(config, measure, x), 0.0))
-                mass = sum_of_lanes(higher)
-            if ties_left > 0:
-                equal = splat(config.bundle, 0.0)
-                for index in range(0, block.size, config.bundle_width):
-                    equal += where(logits(config, config.bundle, block, index) == cut.value, 1.0, 0.0)
-                ties = min(sum_of_lanes(equal), ties_left)
-                mass, ties_left = mass + ties * tie_weight, ties_left - ties
-        write_item(stream(config.float64, args.scratch + layout.BLOCK_MASSES_AT), number, mass)
+        write_item(ties, number, ties_left if value == cut.value else math.inf)
+        if any_true(largest > value):
+            mass = _weight_above(config, block_at(config, args, row, number), measure, value)
+        if ties_left > 0 and any_true(largest >= value):
+            block, equal = block_at(config, args, row, number), splat(config.bundle, 0.0)
+            for index in range(0, block.size, config.bundle_width):
+                equal += where(logits(config, config.bundle, block, index) == value, 1.0, 0.0)
+            kept = min(sum_of_lanes(equal), ties_left)
+            mass, ties_left = mass + kept * tie_weight, ties_left - kept
+        write_item(masses, number, mass)
         total += mass
     return total
+
+
+@kernel
+def _weight_above(config: Config, block: Block, measure: Measure, value: float) -> float:
+    sums = splat(config.bundle, 0.0)
+    if measure.rate == 0:
+        for index in range(0, block.size, config.bundle_width):
+            sums += where(logits(config, config.bundle, block, index) > value, 1.0, 0.0)
+    elif value == -math.inf:
+        for index in range(0, block.size, config.bundle_width):
+            significand, power = weight_factors(config, measure, logits(config, config.bundle, block, index))
+            sums = fma(significand, power, sums)
+    else:
+        for index in range(0, block.size, config.bundle_width):
+            x = logits(config, config.bundle, block, index)
+            significand, power = weight_factors(config, measure, x)
+            sums = fma(significand, where(x > value, power, 0.0), sums)
+    return sum_of_lanes(sums)
 
 
 @subroutine
@@ -87,7 +109,7 @@ def find_cut(config: Config, args: Args, row: Row, measure: Measure, target: flo
     """
     target, high = max(target, MIN_TARGET), math.inf
     if low == -math.inf:
-        low = _bound_from_maxima(config, args, measure, target)
+        low = _bound_from_maxima(config, args, row, measure, target)
     bottom, top = low, high
     if low == -math.inf:
         bottom, top = _band_from_subsample(config, args, row, measure, total - target)
@@ -120,9 +142,9 @@ def _list_at(config: Config, args: Args, offset: int, count: int) -> Weighted:
 
 
 @kernel
-def _bound_from_maxima(config: Config, args: Args, measure: Measure, target: float) -> float:
+def _bound_from_maxima(config: Config, args: Args, row: Row, measure: Measure, target: float) -> float:
     """The blocks' maxima are some of the row's logits, so their own cut is a lower bound. -inf if they fall short."""
-    maxima = _list_at(config, args, layout.MAXIMA_AT, block_count(config, args) * config.width)
+    maxima = _list_at(config, args, layout.MAXIMA_AT, block_count(config, row) * config.width)
     fill_weights(config, measure, maxima)
     return select(config, maxima, target, -math.inf, measure.row_max)[0]
 
@@ -133,15 +155,15 @@ def _band_from_subsample(config: Config, args: Args, row: Row, measure: Measure,
 
     That weight is a sum of many small terms, so a subsample estimates it well. The weight kept may be one large term.
     """
-    count = min(MAX_SUBSAMPLE, args.sizes.length // MIN_SUBSAMPLE_SPACING) & -config.bundle_width
+    count = min(MAX_SUBSAMPLE, row.length // MIN_SUBSAMPLE_SPACING) & -config.bundle_width
     if count == 0:
         return -math.inf, math.inf
-    block, spacing = staging(args, count), args.sizes.length / count
+    block, spacing = staging(args, count), row.length / count
     for index in range(count):
         place = int((index + _scattered(index)) * spacing)
-        copy_item(config.x, block.x + index * config.x.itemsize, row.x + place * table_entry(args, ALONG, X))
+        copy_item(config.x, block.x + index * config.x.itemsize, row.x + place * row.x_stride)
         if config.has_mask:
-            copy_item(config.mask, block.where + index, row.where + place * table_entry(args, ALONG, WHERE))
+            copy_item(config.mask, block.where + index, row.where + place * row.where_stride)
     some, row_max = _list_at(config, args, layout.CANDIDATES_AT, count), measure.row_max
     for index in range(0, count, config.bundle_width):
         store(some.values, index, config.bundle_width, logits(config, config.bundle, block, index))
@@ -166,8 +188,8 @@ def _collect(config: Config, args: Args, row: Row, bottom: float, top: float) ->
     If they are too many, the list is useless, and that one (by reservoir sampling) serves to narrow the band.
     """
     candidates, count, random_member = in_scratch(config, args, layout.CANDIDATES_AT), 0, bottom
-    for number in range(block_count(config, args)):
-        if max_of_lanes(block_maxima(config, args, number)) > bottom:
+    for number in range(block_count(config, row)):
+        if any_true(block_maxima(config, args, number) > bottom):
             block = block_at(config, args, row, number)
             start = end = min(count, MAX_CANDIDATES)
             for index in range(0, block.size, config.bundle_width):

@@ -5,7 +5,7 @@ import math
 from halfmax.backends.cpu.jit.functions import kernel
 from halfmax.backends.cpu.jit.statics import as_config
 from halfmax.backends.cpu.sampling import layout
-from halfmax.backends.cpu.sampling.bisection import Measure, counting, representable, weights_of
+from halfmax.backends.cpu.sampling.bisection import Measure, counting, exponential, representable, weights_of
 from halfmax.backends.cpu.sampling.config import Config
 from halfmax.backends.cpu.sampling.cuts import Cut, find_cut, weigh
 from halfmax.backends.cpu.sampling.rows import (
@@ -15,6 +15,7 @@ from halfmax.backends.cpu.sampling.rows import (
     args_of,
     block_at,
     block_count,
+    block_table,
     find_maxima,
     in_scratch,
     logits,
@@ -23,15 +24,14 @@ from halfmax.backends.cpu.sampling.rows import (
     task_at,
     write_index,
 )
+from halfmax.backends.cpu.sampling.shortlist import position_of, shortlisted
 from halfmax.backends.cpu.simd.arithmetic import where
-from halfmax.backends.cpu.simd.memory import store, stream
+from halfmax.backends.cpu.simd.memory import store
 from halfmax.backends.cpu.simd.records import record_reader
 from halfmax.backends.cpu.simd.selection import read_item, write_item
 from halfmax.backends.cpu.simd.types import Stream
 from halfmax.core.arguments import TEMPERATURE_LIMIT
 from halfmax.core.scalars import ROW_TEMPERATURE_LIMIT, Scalars
-
-LOG2_E = math.log2(math.e)
 
 _scalars_at = record_reader(Scalars, is_constant=True)
 
@@ -59,12 +59,12 @@ def _sample(config: Config, args: Args, scalars: Scalars, number: int) -> int:
         return length
 
     limit = TEMPERATURE_LIMIT if config.compute.itemsize == 8 else ROW_TEMPERATURE_LIMIT
-    rate = representable(config, LOG2_E / min(max(temperature, 1 / limit), limit))
-    measure, cut = Measure(row_max, rate, 1 / rate, 0.0), Cut(-math.inf, 0.0)
+    measure, cut = exponential(config, row_max, min(max(temperature, 1 / limit), limit)), Cut(-math.inf, 0.0)
+    row, is_shortlist = shortlisted(config, args, row, row_max, int(min(top_k, length)) if temperature else 1)
     if temperature == 0:
         cut = Cut(row_max, 1.0)
-    elif 0 < top_k < length:
-        cut = find_cut(config, args, row, counting(row_max), top_k, float(length), -math.inf)
+    elif 0 < top_k < row.length:
+        cut = find_cut(config, args, row, counting(row_max), top_k, float(row.length), -math.inf)
         if args.sizes.keep_ties:
             cut = Cut(cut.value, math.inf)
     if top_p < 1:
@@ -74,7 +74,8 @@ def _sample(config: Config, args: Args, scalars: Scalars, number: int) -> int:
         gap = temperature * math.log(min_p)
         value = representable(config, row_max + gap)
         cut = _stricter(cut, Cut(value, math.inf if value - row_max >= gap else 0.0))
-    return _draw(config, args, row, measure, cut, u)
+    index = _draw(config, args, row, measure, cut, u)
+    return position_of(config, args, index) if is_shortlist else index
 
 
 @kernel
@@ -95,10 +96,10 @@ def _draw(config: Config, args: Args, row: Row, measure: Measure, cut: Cut, u: f
     """u is rescaled to the block's own sum, so the rounding of a block's mass cannot swallow a small class."""
     total, masses = (
         weigh(config, args, row, measure, cut),
-        stream(config.float64, args.scratch + layout.BLOCK_MASSES_AT),
+        block_table(config, args, layout.BLOCK_MASSES_AT),
     )
-    number, fraction = _invert(masses, block_count(config, args), u * total)
-    ties_left = read_item(stream(config.float64, args.scratch + layout.BLOCK_TIES_AT), number)
+    number, fraction = _invert(masses, block_count(config, row), u * total)
+    ties_left = read_item(block_table(config, args, layout.BLOCK_TIES_AT), number)
     block = block_at(config, args, row, number)
     values, weights = in_scratch(config, args, layout.CANDIDATES_AT), in_scratch(config, args, layout.WEIGHTS_AT)
     for index in range(0, block.size, config.width):

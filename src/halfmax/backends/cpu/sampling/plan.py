@@ -52,13 +52,15 @@ def _plan(kernel: str, request: Request, layouts: dict[str, Layout]) -> Plan | N
 
     itemsize = 8 if dtype.type is np.float64 or request.needs_float64 else 4
     is_paired = dtype.type.__name__ == "bfloat16" and itemsize == 4 and kernel != "top_short"
-    storage = Storage(dtype.type.__name__, dtype.itemsize, swapped=not dtype.isnative, is_paired=is_paired)
+    storage = Storage(
+        dtype.type.__name__, dtype.itemsize, not dtype.isnative, keeps_subnormals=True, is_paired=is_paired
+    )
     rows_per_unit = target.vector_bytes // itemsize if kernel == "top_short" else 1
     workload = Workload(
         units=ceil_div(rows, rows_per_unit),
         units_per_task=ceil_div(ELEMENTS_PER_TASK, rows_per_unit * length),
         useful_threads=max(1, min(rows // rows_per_unit, rows * length // ELEMENTS_PER_THREAD)),
-        flushes_subnormals=not request.needs_float64,
+        flushes_subnormals=False,  # A subnormal logit may be the value of a cut.
     )
     recipe = recipe_of(Variant(kernel, storage, "where" in layouts, itemsize), target)
     return build_plan(recipe, workload, record_struct(Sizes).pack(*sizes) + table, [SLOTS[name] for name in layouts])

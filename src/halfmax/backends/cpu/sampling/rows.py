@@ -32,10 +32,13 @@ class Args(NamedTuple):
 
 
 class Row(NamedTuple):
-    """The addresses of a row's first logit and first mask element."""
+    """The addresses of a row's first logit and first mask element, and their strides in bytes."""
 
     x: int
     where: int
+    x_stride: int
+    where_stride: int
+    length: int
 
 
 class Block(NamedTuple):
@@ -68,7 +71,8 @@ def address_of(args: Args, slot: int, row_number: int) -> int:
 
 @kernel
 def row_at(config: Config, args: Args, number: int) -> Row:
-    return Row(address_of(args, X, number), address_of(args, WHERE, number) if config.has_mask else 0)
+    x, mask = address_of(args, X, number), address_of(args, WHERE, number) if config.has_mask else 0
+    return Row(x, mask, table_entry(args, ALONG, X), table_entry(args, ALONG, WHERE), args.sizes.length)
 
 
 @kernel
@@ -98,23 +102,29 @@ def in_scratch(config: Config, args: Args, offset: int) -> Stream:
 
 
 @kernel
+def block_table(config: Config, args: Args, offset: int) -> Stream:
+    """A float64 for each block."""
+    return stream(config.float64, args.scratch + offset)
+
+
+@kernel
 def staging(args: Args, size: int) -> Block:
     return Block(args.scratch + layout.STAGED_X_AT, args.scratch + layout.STAGED_WHERE_AT, size)
 
 
 @kernel
-def block_count(config: Config, args: Args) -> int:
-    return (args.sizes.length + config.block_length - 1) // config.block_length
+def block_count(config: Config, row: Row) -> int:
+    return (row.length + config.block_length - 1) // config.block_length
 
 
 @kernel
 def block_at(config: Config, args: Args, row: Row, number: int) -> Block:
     """One of the row's blocks: where it lies if vectors can load it there, and otherwise copied to scratch."""
     first = number * config.block_length
-    count = min(config.block_length, args.sizes.length - first)
-    is_packed = (table_entry(args, ALONG, X) == config.x.itemsize) & (count % config.bundle_width == 0)
+    count = min(config.block_length, row.length - first)
+    is_packed = (row.x_stride == config.x.itemsize) & (count % config.bundle_width == 0)
     if config.has_mask:
-        is_packed &= table_entry(args, ALONG, WHERE) == 1
+        is_packed &= row.where_stride == 1
     if is_packed:
         return Block(row.x + first * config.x.itemsize, row.where + first, count)
     return staged(config, args, row, first, count, 0)
@@ -125,9 +135,9 @@ def staged(config: Config, args: Args, row: Row, first: int, count: int, place: 
     """Copy part of a row to the staging area, from element `place` on, and pad it with -inf."""
     area = staging(args, (count + config.bundle_width - 1) & -config.bundle_width)
     block = Block(area.x + place * config.x.itemsize, area.where + place, area.size)
-    _gather(config.x, block.x, row.x, table_entry(args, ALONG, X), first, count)
+    _gather(config.x, block.x, row.x, row.x_stride, first, count)
     if config.has_mask:
-        _gather(config.mask, block.where, row.where, table_entry(args, ALONG, WHERE), first, count)
+        _gather(config.mask, block.where, row.where, row.where_stride, first, count)
     for index in range(count, block.size, config.width):
         store(stream(config.x, block.x), index, config.width, splat(config.lanes, -math.inf))
     return block
@@ -155,7 +165,7 @@ def logits(config: Config, lanes: Lanes, block: Block, index: int) -> Vec:
 def find_maxima(config: Config, args: Args, row: Row) -> float:
     """The row's maximum, which is +inf if it has a NaN. For each block, a vector of lane-wise maxima goes to scratch."""
     maxima, row_max = in_scratch(config, args, layout.MAXIMA_AT), splat(config.lanes, -math.inf)
-    blocks = block_count(config, args)
+    blocks = block_count(config, row)
     for number in range(blocks):
         block, largest = block_at(config, args, row, number), splat(config.bundle, -math.inf)
         for index in range(0, block.size, config.bundle_width):

@@ -26,6 +26,7 @@ from halfmax.backends.cpu.sampling.rows import (
     staged,
     task_at,
 )
+from halfmax.backends.cpu.sampling.shortlist import position_of, shortlisted
 from halfmax.backends.cpu.sampling.top_values import (
     normaliser,
     probability,
@@ -35,12 +36,12 @@ from halfmax.backends.cpu.sampling.top_values import (
     write_invalid_row,
     write_place,
 )
-from halfmax.backends.cpu.simd.arithmetic import splat, where
+from halfmax.backends.cpu.simd.arithmetic import splat
 from halfmax.backends.cpu.simd.compensated import Compensated, add, plus
 from halfmax.backends.cpu.simd.lanes import all_true, spread_lane, sum_of_vectors
 from halfmax.backends.cpu.simd.memory import load, store, stream
 from halfmax.backends.cpu.simd.records import record_reader, write_record
-from halfmax.backends.cpu.simd.selection import first_lane, read_item, write_item
+from halfmax.backends.cpu.simd.selection import any_true, first_lane, read_item, write_item
 
 
 class Ranked(NamedTuple):
@@ -69,8 +70,12 @@ def work(constants: Config, task_address: int) -> None:
 @kernel
 def _top(config: Config, args: Args, rates: Rates, row: Row, row_max: float, results: tuple[int, int]) -> None:
     k, ranked = args.sizes.k, args.scratch + layout.RANKED_AT
-    cut = find_cut(config, args, row, counting(row_max), float(k), float(args.sizes.length), -math.inf)
-    _list_kept(config, args, row, cut, ranked)
+    listed, is_shortlist = shortlisted(config, args, row, row_max, k)
+    cut = find_cut(config, args, listed, counting(row_max), float(k), float(listed.length), -math.inf)
+    _list_kept(config, args, listed, cut, ranked)
+    for place in range(k if is_shortlist else 0):
+        kept = _ranked_at(ranked, place)
+        write_record(ranked, place, Ranked(kept.logit, position_of(config, args, kept.number)))
     ranked = _sorted(ranked, ranked + k * RANKED_BYTES, k)
     top = in_scratch(config, args, layout.CANDIDATES_AT)
     for place in range(k):
@@ -101,13 +106,13 @@ def _top(config: Config, args: Args, rates: Rates, row: Row, row_max: float, res
 def _list_kept(config: Config, args: Args, row: Row, cut: Cut, ranked: int) -> None:
     """Write the k classes that the cut keeps, in index order."""
     count, ties_left = 0, cut.ties
-    for number in range(block_count(config, args)):
+    for number in range(block_count(config, row)):
         if all_true(block_maxima(config, args, number) < cut.value):
             continue
         block = block_at(config, args, row, number)
         for index in range(0, block.size, config.width):
             x = logits(config, config.lanes, block, index)
-            if all_true(x < cut.value) or (ties_left == 0 and all_true(where(x > cut.value, 1.0, 0.0) == 0.0)):
+            if not (any_true(x >= cut.value) if ties_left > 0 else any_true(x > cut.value)):
                 continue
             for lane in range(config.width):
                 logit = first_lane(spread_lane(x, lane))
@@ -141,10 +146,10 @@ def _sum_without(config: Config, args: Args, rates: Rates, row: Row, shift: ExpS
     """Lane by lane, the sum of the row's terms but one. That one is replaced by -inf in a copy of its block."""
     zero = splat(config.lanes, 0.0)
     total = Compensated(zero, zero)
-    for number in range(block_count(config, args)):
+    for number in range(block_count(config, row)):
         first, partial = number * config.block_length, Compensated(zero, zero)
         if first <= omitted < first + config.block_length:
-            block = staged(config, args, row, first, min(config.block_length, args.sizes.length - first), 0)
+            block = staged(config, args, row, first, min(config.block_length, row.length - first), 0)
             store(stream(config.x, block.x), omitted - first, 1, splat(config.lanes, -math.inf))
         else:
             block = block_at(config, args, row, number)

@@ -80,6 +80,6 @@ def write_invalid_row(config: Config, args: Args, row: Row, results: tuple[int, 
     """A row with no finite maximum gives its first k classes. As in `softmax`, they are NaN unless they are masked."""
     for place in range(args.sizes.k):
         value = math.nan
-        if config.has_mask and not read_byte(row.where + place * table_entry(args, ALONG, layout.WHERE)):
+        if config.has_mask and not read_byte(row.where + place * row.where_stride):
             value = -math.inf if args.sizes.log else 0.0
         write_place(config, args, results, place, value, place)

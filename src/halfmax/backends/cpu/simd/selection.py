@@ -1,5 +1,6 @@
 """Intrinsics for picking single elements out of vectors and out of memory."""
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -28,6 +29,28 @@ def max_of_lanes(builder: Builder, vector: Value) -> Value:
         a, b = unbundled(builder, partial, 2)
         partial = builder.select(builder.fcmp_ordered(">", a, b), a, b)
     return first_lane.definition(builder, Value(None, partial))
+
+
+@intrinsic
+def any_true(builder: Builder, flags: Value) -> Value:
+    merged, *others = unbundled(builder, flags.ir, flags.type.lanes.vectors)
+    for each in others:
+        merged = builder.or_(merged, each)
+    packed = ir.IntType(merged.type.count)
+    return Value(types.boolean, builder.icmp_unsigned("!=", builder.bitcast(merged, packed), packed(0)))
+
+
+@intrinsic
+def next_below(builder: Builder, vector: Value) -> Value:
+    """The largest number of the compute format that is below the first lane, as a float64. -inf stays as it is."""
+    x = builder.extract_element(vector.ir, I32(0))
+    word = ir.IntType(vector.type.lanes.bits)
+    is_positive = builder.fcmp_ordered(">", x, x.type(0))
+    bits = builder.bitcast(x, word)
+    negative = builder.or_(bits, word(-1 << word.width - 1))  # So that 0 steps down as -0 does.
+    stepped = builder.select(is_positive, builder.sub(bits, word(1)), builder.add(negative, word(1)))
+    below = builder.select(builder.fcmp_ordered(">", x, x.type(-math.inf)), builder.bitcast(stepped, x.type), x)
+    return Value(types.float64, builder.fpext(below, ir.DoubleType()))
 
 
 @intrinsic
