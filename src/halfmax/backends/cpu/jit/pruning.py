@@ -20,7 +20,7 @@ class PruneBranches(FunctionPass):
 
     _name = "halfmax_prune_branches"
 
-    def __init__(self) -> None:
+    def __init__(self) -> None:  # It is abstract in the base class.
         super().__init__()
 
     def run_pass(self, state: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a plan from Python. These functions are on the path of every small call, so they do little."""
+"""Runs a plan from Python. Every call passes through here, so keep these functions cheap."""
 
 import ctypes
 from functools import cache

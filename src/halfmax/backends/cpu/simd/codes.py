@@ -12,7 +12,7 @@ MINUS_INFINITY = {"float16": 0xFC00, "bfloat16": 0xFF80}
 
 @intrinsic
 def extremes_of_codes(builder: Builder, bundle: Value, source: Value, bundles: Value) -> Value:
-    """Reduce `bundles` bundles to one of candidates, which holds their maximum unless they contain a NaN.
+    """Reduce a run of bundles to one bundle whose lanes include the run's maximum, unless the run has a NaN.
 
     The maximum is the largest as a signed integer or, if all are negative, the smallest as an unsigned one.
     """

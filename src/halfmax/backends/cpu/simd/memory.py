@@ -47,7 +47,7 @@ def stream(builder: Builder, storage: Value, address: Value) -> Value:
 
 @intrinsic
 def crossed(builder: Builder, storage: Value, address: Value, step: Value) -> Value:
-    """As many streams as a vector has lanes, `step` bytes apart, which are loaded and stored in bundles."""
+    """A pointer to one row for each lane, `step` bytes apart. Loads and stores through it transpose; see `quads`."""
     if storage.type == types.none:
         return Value(types.none, CONTEXT.get_dummy_value())
     return Value(CrossedType(storage.type.held), cgutils.pack_array(builder, [address.ir, step.ir]))
@@ -103,6 +103,7 @@ def store(builder: Builder, destination: Value, index: Value, count: Value, valu
 
 @intrinsic
 def store_record(builder: Builder, destination: Value, index: Value, pitch: Value, record: Value) -> None:
+    """Store the vectors of a nested tuple, `pitch` elements apart."""
     places, members = _places(builder, index, pitch), [record]
     while members:
         member = members.pop(0)

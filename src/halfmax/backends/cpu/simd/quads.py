@@ -1,4 +1,4 @@
-"""A *quad* is four neighbouring positions of as many rows as a vector has lanes, which fills a bundle.
+"""Transposing loads and stores. A *quad* is four neighbouring columns of one row for each lane: it fills a bundle.
 
 In memory it is one short piece of each row. Rows r, r + 4, r + 8... are loaded into the same vector, so that
 transposing 4 x 4 squares completes the transpose.

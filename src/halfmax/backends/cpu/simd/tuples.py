@@ -13,7 +13,7 @@ from halfmax.backends.cpu.simd.types import WORD, Builder, Lanes, bundled, unbun
 
 
 class Several(NamedTuple):
-    """Describes a plain tuple to `load_record`."""
+    """Tells `load_record` to load a plain tuple of `length` members, all of one `kind`."""
 
     kind: Any
     length: int
