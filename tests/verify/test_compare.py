@@ -15,7 +15,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 import halfmax as hm
 from halfmax.core.formats import format_of
-from halfmax.verify.chunks import CHUNK
+from halfmax.verify.arrays import CHUNK
 
 NAN, INF = math.nan, math.inf
 

@@ -7,7 +7,7 @@ import torch
 import halfmax as hm
 from halfmax.core.formats import format_of
 from halfmax.core.plotting import new_figure
-from halfmax.verify.headroom_plot import draw_headroom
+from halfmax.verify.plots import draw_headroom
 
 
 def test_each_boundary_of_float16():

@@ -1,13 +1,13 @@
-"""The `halfmax` command: one small module for each subcommand."""
+"""The `halfmax` command: its subcommands, and how it reports bad input."""
+
+import sys
 
 import typer
 
+from halfmax.cli.array_commands import compare, headroom
 from halfmax.cli.bench.command import bench
 from halfmax.cli.check import check
-from halfmax.cli.compare import compare
-from halfmax.cli.console import fail
 from halfmax.cli.driver.command import driver
-from halfmax.cli.headroom import headroom
 from halfmax.cli.info import info
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -26,4 +26,5 @@ def main() -> None:
     try:
         app()
     except (OSError, ValueError, TypeError, MemoryError, ModuleNotFoundError) as error:
-        fail(error)
+        print("halfmax:", " ".join(str(error).split()), file=sys.stderr)
+        sys.exit(2)

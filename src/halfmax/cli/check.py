@@ -1,22 +1,26 @@
-"""`halfmax check`: run someone's kernel as a black box, and name its faults."""
+"""`halfmax check`: load someone's kernel, run it as a black box, and name its faults."""
 
+import importlib
+import importlib.util
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
-from typing import Annotated
+from types import ModuleType
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from halfmax.cli import gpus
 from halfmax.cli.console import console, print_json, progress_bar
-from halfmax.cli.loading import load_function
 from halfmax.core.plotting import new_figure
 from halfmax.verify import checking
-from halfmax.verify.checking.layouts import LAYOUTS
+from halfmax.verify.checking.libraries import LAYOUTS
 from halfmax.verify.checking.ops import OPS
-from halfmax.verify.checking.plot import draw_errors
+from halfmax.verify.plots import draw_errors
 
 
 def check(
@@ -49,7 +53,7 @@ def check(
             bar.update(task, description=probe, completed=done, total=total, refresh=True)
 
         verdict = checking.check(
-            load_function(kernel),
+            _load_function(kernel),
             op,
             dtype,
             array=library,
@@ -78,3 +82,34 @@ def _numbers(text: str) -> list[int]:
         return [int(each) for each in text.split(",")]
     except ValueError:
         raise ValueError(f"--widths is {text!r}; accepted: whole numbers with commas, such as 64,128") from None
+
+
+def _load_function(name: str) -> Callable[..., Any]:
+    """The function named by `module:function` or `file.py:function`. Its name may be dotted."""
+    source, _, attribute = name.rpartition(":")
+    if not source or not attribute:
+        raise ValueError(f"kernel is {name!r}; accepted: module:function or file.py:function")
+    try:
+        module = _from_file(Path(source)) if source.endswith(".py") else _from_module(source)
+    except (Exception, SystemExit) as error:  # A script that exits with 0 must not look like a pass.
+        raise ValueError(f"cannot load {source}: {type(error).__name__}: {error}") from error
+    try:
+        return attrgetter(attribute)(module)
+    except AttributeError:
+        raise ValueError(f"kernel is {name!r}, but {source} has no {attribute!r}") from None
+
+
+def _from_module(name: str) -> ModuleType:
+    sys.path.insert(0, str(Path.cwd()))  # As `python -m` does.
+    return importlib.import_module(name)
+
+
+def _from_file(path: Path) -> ModuleType:
+    sys.path.insert(0, str(path.resolve().parent))  # As `python file.py` does.
+    # The prefix keeps a file called torch.py from replacing that module in sys.modules.
+    spec = importlib.util.spec_from_file_location(f"_checked_{path.stem}", path)
+    if spec is None or spec.loader is None:
+        raise ImportError("not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

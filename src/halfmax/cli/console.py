@@ -2,13 +2,10 @@
 
 import json
 import math
-import sys
-from typing import Any, NoReturn
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
-
-BAD_INPUT = 2
 
 
 def console() -> Console:
@@ -25,11 +22,6 @@ def progress_bar() -> Progress:
 def print_json(document: Any) -> None:
     """Print strict JSON: NaN and the infinities become the strings "nan", "inf" and "-inf"."""
     print(json.dumps(_finite(document), indent=2))
-
-
-def fail(problem: object) -> NoReturn:
-    print("halfmax:", " ".join(str(problem).split()), file=sys.stderr)
-    raise SystemExit(BAD_INPUT)
 
 
 def _finite(value: Any) -> Any:

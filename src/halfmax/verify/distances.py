@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from halfmax.core.formats import Array, Format, widen
-from halfmax.verify.chunks import exact_type, numeric_array
+from halfmax.verify.arrays import exact_type, numeric_array
 
 _EXPONENT_BITS = np.uint64(0x7FF << 52)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from halfmax.core.formats import Array, Format, format_of, widen
-from halfmax.verify.chunks import CHUNK, exact_type, norm, paired_chunks
+from halfmax.verify.arrays import CHUNK, exact_type, norm, paired_chunks
 from halfmax.verify.distances import difference, overflows, relative_error, spacing
 from halfmax.verify.tolerance import Cancellation, Tolerance
 

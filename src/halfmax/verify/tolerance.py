@@ -9,7 +9,7 @@ import numpy as np
 
 from halfmax.core.arguments import real_number
 from halfmax.core.formats import FLOAT32, Array, Format
-from halfmax.verify.chunks import count_binades, finite_chunks, float_chunks, norm
+from halfmax.verify.arrays import count_binades, finite_chunks, float_chunks, norm
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import numpy as np
 
 from halfmax.core.formats import Array, Format, format_of
 from halfmax.verify.arrays import as_numpy
-from halfmax.verify.checking.layouts import LAYOUTS, lay_out
-from halfmax.verify.checking.libraries import Library
+from halfmax.verify.checking.libraries import LAYOUTS, Library, lay_out
 from halfmax.verify.checking.ops import Inputs, Op
 from halfmax.verify.checking.trial import Trial
 from halfmax.verify.checking.verdict import Example, Finding

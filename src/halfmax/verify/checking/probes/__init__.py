@@ -3,35 +3,24 @@
 from collections.abc import Callable
 
 from halfmax.verify.checking.inquiry import Inquiry
-from halfmax.verify.checking.probes import (
-    accumulator,
-    exponential,
-    maximum,
-    padding,
-    special,
-    stale,
-    store,
-    strides,
-    sweep,
-    tail,
-)
+from halfmax.verify.checking.probes import accumulator, maximum, memory, rounding, row_ends, special, sweep
 
 PROBES: dict[str, Callable[[Inquiry], None]] = {
     "ordinary rows": sweep.ordinary_rows,
-    "fresh results": stale.unwritten_rows,
+    "fresh results": memory.unwritten_rows,
     "separate rows": sweep.mixed_rows,
-    "row ends": tail.dropped_tail,
-    "padding": padding.padding_in_sum,
-    "earlier calls": stale.history,
-    "result format": store.result_format,
+    "row ends": row_ends.dropped_tail,
+    "padding": row_ends.padding_in_sum,
+    "earlier calls": memory.history,
+    "result format": rounding.result_format,
     "rising maximum": maximum.missed_rescale,
     "large logits": maximum.no_max_shift,
     "lost terms": accumulator.lost_terms,
     "long sums": accumulator.long_sums,
-    "rounding": store.truncation,
-    "exponential": exponential.inexact_exp,
+    "rounding": rounding.truncation,
+    "exponential": rounding.inexact_exp,
     "masks": special.masked_block,
-    "layouts": strides.ignores_strides,
+    "layouts": memory.ignores_strides,
     "hard rows": sweep.unexplained_errors,
     "NaN": special.lost_nan,
     "policies": special.policies,

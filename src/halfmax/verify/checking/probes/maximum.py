@@ -3,7 +3,7 @@
 import numpy as np
 
 from halfmax.verify.checking.inquiry import ROWS, Inquiry, level_rows, spikes
-from halfmax.verify.checking.probes.tail import HUGE_LOGIT
+from halfmax.verify.checking.probes.row_ends import HUGE_LOGIT
 from halfmax.verify.checking.trial import GROSS, first, near
 
 OFFSETS = (24.0, -24.0, 120.0, -120.0, 1000.0, -1000.0, 30000.0, -30000.0)
