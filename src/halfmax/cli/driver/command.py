@@ -13,7 +13,7 @@ from halfmax.cli.driver.stream import SEED
 from halfmax.core.formats import KERNEL_FORMATS, require_format
 
 _WORDS = f"{' | '.join(commands.FORMATS)}, and then any of:\n\n" + "\n\n".join(
-    f"{flag.short} --{flag.name}: {flag.meaning}; default {getattr(Command, flag.name)}" for flag in commands.FLAGS
+    f"{flag.short} --{name}: {flag.meaning}; default {getattr(Command, name)}" for name, flag in commands.FLAGS.items()
 )
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 from halfmax.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 
@@ -14,25 +14,41 @@ FORMATS = {"softmax": FLOAT32, "softmaxfp16": FLOAT16, "softmaxbfp16": BFLOAT16}
 _LOGGED = re.compile(r"MIOpenDriver(?:\.exe)?\"?\s+(softmax.*)")
 
 
+class Flag(NamedTuple):
+    short: str
+    convert: Callable[[str], Any]
+    is_valid: Callable[[Any], bool]
+    meaning: str
+
+
+def _size(short: str) -> Flag:
+    return Flag(short, int, lambda value: value > 0, "a positive integer")
+
+
+def _choice(short: str, *meanings: str) -> Flag:
+    listed = ", ".join(f"{number} ({meaning})" for number, meaning in enumerate(meanings))
+    return Flag(short, int, lambda value: 0 <= value < len(meanings), listed)
+
+
 @dataclass(frozen=True)
 class Command:
-    """The fields are MIOpenDriver's long flags."""
+    """After the format, the fields are MIOpenDriver's long flags."""
 
     stored: Format
-    forw: int = 0
-    batchsize: int = 100
-    in_channels: int = 3
-    in_h: int = 32
-    in_w: int = 32
-    alpha: float = 1.0
-    beta: float = 0.0
-    algorithm: int = 1
-    mode: int = 1
-    iter: int = 10
-    verify: int = 1
-    time: int = 0
-    wall: int = 0
-    layout: str = "NCHW"
+    forw: Annotated[int, _choice("-F", "both directions", "forward", "backward")] = 0
+    batchsize: Annotated[int, _size("-n")] = 100
+    in_channels: Annotated[int, _size("-c")] = 3
+    in_h: Annotated[int, _size("-H")] = 32
+    in_w: Annotated[int, _size("-W")] = 32
+    alpha: Annotated[float, Flag("-A", float, math.isfinite, "a finite number")] = 1.0
+    beta: Annotated[float, Flag("-B", float, math.isfinite, "a finite number")] = 0.0
+    algorithm: Annotated[int, _choice("-a", "fast", "accurate", "log")] = 1
+    mode: Annotated[int, _choice("-m", "over C, H and W", "over C")] = 1
+    iter: Annotated[int, Flag("-i", int, lambda value: 0 < value <= 10**7, "an integer from 1 to 10,000,000")] = 10
+    verify: Annotated[int, _choice("-V", "off", "on")] = 1
+    time: Annotated[int, _choice("-t", "off", "on")] = 0
+    wall: Annotated[int, _choice("-w", "off", "on")] = 0
+    layout: Annotated[str, Flag("-L", str, lambda value: value in ("NCHW", "NHWC"), "NCHW or NHWC")] = "NCHW"
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -45,44 +61,8 @@ class Command:
         return self.batchsize, self.in_channels, pixels
 
 
-class Flag(NamedTuple):
-    short: str
-    name: str
-    convert: Callable[[str], Any]
-    is_valid: Callable[[Any], bool]
-    meaning: str
-
-
-def _size(short: str, name: str) -> Flag:
-    return Flag(short, name, int, lambda value: value > 0, "a positive integer")
-
-
-def _factor(short: str, name: str) -> Flag:
-    return Flag(short, name, float, math.isfinite, "a finite number")
-
-
-def _choice(short: str, name: str, *meanings: str) -> Flag:
-    listed = ", ".join(f"{number} ({meaning})" for number, meaning in enumerate(meanings))
-    return Flag(short, name, int, lambda value: 0 <= value < len(meanings), listed)
-
-
-FLAGS = (
-    _choice("-F", "forw", "both directions", "forward", "backward"),
-    _size("-n", "batchsize"),
-    _size("-c", "in_channels"),
-    _size("-H", "in_h"),
-    _size("-W", "in_w"),
-    _factor("-A", "alpha"),
-    _factor("-B", "beta"),
-    _choice("-a", "algorithm", "fast", "accurate", "log"),
-    _choice("-m", "mode", "over C, H and W", "over C"),
-    Flag("-i", "iter", int, lambda value: 0 < value <= 10**7, "an integer from 1 to 10,000,000"),
-    _choice("-V", "verify", "off", "on"),
-    _choice("-t", "time", "off", "on"),
-    _choice("-w", "wall", "off", "on"),
-    Flag("-L", "layout", str, lambda value: value in ("NCHW", "NHWC"), "NCHW or NHWC"),
-)
-_BY_WORD = {word: flag for flag in FLAGS for word in (flag.short, f"--{flag.name}")}
+FLAGS: dict[str, Flag] = {name: get_args(hint)[1] for name, hint in Command.__annotations__.items() if name != "stored"}
+_NAMES = {word: name for name, flag in FLAGS.items() for word in (flag.short, f"--{name}")}
 
 
 def parse(words: Sequence[str]) -> Command:
@@ -95,9 +75,9 @@ def parse(words: Sequence[str]) -> Command:
 def parse_flags(words: Sequence[str]) -> dict[str, Any]:
     values, remaining = {}, iter(words)
     for word in remaining:
-        if word not in _BY_WORD:
-            raise ValueError(f"{word!r} is not a flag; accepted: {' '.join(flag.short for flag in FLAGS)}")
-        flag, text = _BY_WORD[word], next(remaining, None)
+        if word not in _NAMES:
+            raise ValueError(f"{word!r} is not a flag; accepted: {' '.join(flag.short for flag in FLAGS.values())}")
+        flag, text = FLAGS[_NAMES[word]], next(remaining, None)
         try:
             value = flag.convert(text or "")
         except ValueError:
@@ -106,7 +86,7 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
             raise ValueError(
                 f"{word} is {'missing its value' if text is None else repr(text)}; accepted: {flag.meaning}"
             )
-        values[flag.name] = value
+        values[_NAMES[word]] = value
     return values
 
 
