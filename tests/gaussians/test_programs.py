@@ -11,8 +11,7 @@ from typer.testing import CliRunner
 
 from halfmax import gaussians
 from halfmax.cli import app
-from halfmax.cli.bench import gaussians as bench
-from halfmax.cli.bench import gaussians_command
+from halfmax.cli.bench import gaussians_command as bench
 
 SMALL = bench.Scene("small", 2, 12, 2, 3, (1, 4))
 
@@ -36,17 +35,19 @@ def test_the_example_recovers_its_galaxies(pytestconfig, tmp_path, monkeypatch, 
 def test_the_benchmark_races_a_peer_that_computes_the_same_thing(monkeypatch):
     monkeypatch.setattr(bench, "QUICK_SCENES", [SMALL])
     done = CliRunner().invoke(app, ["bench", "--gaussians", "--quick", "--json"])
-    (race,) = json.loads(done.stdout)["gaussians"]
-    assert done.exit_code == 0 and race["seconds"].keys() == {"float32", "float16", "jax"}
-    assert race["errors"]["jax"] < 1e-4 and race["errors"]["float32"] < race["errors"]["float16"]
+    single, half = json.loads(done.stdout)["races"]
+    assert done.exit_code == 0 and single["ratios"].keys() == {"jax"} and half["ratios"].keys() == {"float32"}
+    race = next(bench.races(SMALL, 0, None))
+    for ours, theirs in zip(race.ours(), race.peers["jax"](), strict=True):
+        assert_close(theirs, ours, 1e-4)
 
 
 def test_the_benchmark_fails_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(bench, "SCENES", [SMALL])
-    monkeypatch.setattr(gaussians_command, "installed_peers", list)
+    monkeypatch.setattr(bench, "installed_peers", list)
     monkeypatch.setattr(gaussians, "chi2", lambda *arrays, compute: gaussians.reference.chi2(*arrays, pixel="point"))
     done = CliRunner().invoke(app, ["bench", "--gaussians"])
-    assert done.exit_code == 1 and "OUT OF BOUND" in done.stdout and "JAX is not installed" in done.stdout
+    assert done.exit_code == 1 and "OUT OF BOUND" in done.stdout and "JAX is not installed" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from gpu.assembly import compiling_for
 from gpu.interpreter import DEVICE, HAS_GPU, gpu_or_interpreter
 
 from halfmax import gaussians
-from halfmax.cli.bench import gaussians as bench
+from halfmax.cli.bench import gaussians_command as bench
 from halfmax.gaussians import reference, tensors
 from halfmax.gaussians.gpu.launch import Gpu
 from halfmax.gaussians.problem import Options, Problem
@@ -120,8 +120,10 @@ def test_half_precision_moves_a_fit_little_at_signal_to_noise_100(gpu):
 
 def test_the_benchmark_races_the_two_formats(gpu, monkeypatch):
     monkeypatch.setattr(bench, "MIN_IMAGES_ON_A_GPU", 2)
-    race = bench.measure(bench.Scene("small", 1, 9, 1, 1, (1, 2)), 0, DEVICE, with_jax=False)
-    assert race.is_accurate and race.images == 2 and list(race.seconds) == COMPUTES
+    races = list(bench.races(bench.Scene("small", 1, 9, 1, 1, (1, 2)), 0, DEVICE))
+    assert [(race.group, race.case, race.is_within_bound()) for race in races] == [
+        (each, "2 x small", True) for each in COMPUTES
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """`halfmax bench --race NAME`."""
 
 import pkgutil
+from collections.abc import Iterable
 from importlib import import_module
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import typer
 from rich.table import Column, Table
@@ -26,13 +27,18 @@ class Result(NamedTuple):
 
 
 def bench_race(name: str, seed: int, quick: bool, as_json: bool) -> None:
-    results = [_measure(each) for each in import_module(f"{races.__name__}.{name}").races(seed, quick)]
-    facts = environment()
+    run_races(import_module(f"{races.__name__}.{name}").races(seed, quick), as_json)
+
+
+def run_races(jobs: Iterable[races.Race], as_json: bool, gpu: Any = None) -> None:
+    """Time and print them. Exits with 1 if a result is out of bound."""
+    results, facts = [_measure(each) for each in jobs], environment(gpu)
     if as_json:
         print_json({"environment": facts, "races": [each._asdict() for each in results]})
     else:
         out = console()
-        out.print(f"{facts['cpu']}, {facts['target']}, {facts['threads']} threads. Ratios are a peer's time over ours.")
+        machine = facts.get("card") or f"{facts['cpu']}, {facts['target']}, {facts['threads']} threads"
+        out.print(f"{machine}. Ratios are a peer's time over ours.")
         for group in dict.fromkeys(each.group for each in results):
             out.print()
             out.print(_table([each for each in results if each.group == group]), width=max(out.width, 120), crop=False)
