@@ -13,8 +13,9 @@ from gpu.interpreter import DEVICE, HAS_GPU, gpu_or_interpreter
 from halfmax import gaussians
 from halfmax.cli.bench import gaussians_command as bench
 from halfmax.gaussians import reference, tensors
-from halfmax.gaussians.gpu.launch import Gpu
+from halfmax.gaussians.gpu import launch
 from halfmax.gaussians.problem import Options, Problem
+from halfmax.verify.arrays import as_numpy
 
 
 @pytest.fixture
@@ -82,7 +83,7 @@ def test_masked_pixels_may_hold_anything(gpu):
 def test_formats_and_strides(gpu, dtype, sky):
     parameters = mixture((2,), (7, 9))
     data = on_gpu(observed(np.zeros((9, 7)))[0] + np.float64(sky)).to(getattr(torch, dtype)).mT
-    expected = reference.chi2(*parameters, tensors.as_numpy(data), 1.5, background=sky + 0.25)
+    expected = reference.chi2(*parameters, as_numpy(data, "data"), 1.5, background=sky + 0.25)
     assert_chi2_close(gpu.chi2(*parameters, data, 1.5, background=sky + 0.25), expected)
 
 
@@ -142,12 +143,12 @@ def test_the_kernels_compile_and_float16_works_on_pairs(monkeypatch, target, com
     images, pixels = counts[0], absent(counts[0], side, side, dtype=torch.float32)
     arrays = absent(*counts), absent(*counts, 2), absent(*counts, 2, 2), absent(images, 2), absent(images)
     problem = Problem(Options("integrated", 6.0, compute), (images,), side, side, *arrays, pixels.short(), pixels)
-    monkeypatch.setattr(Gpu, "_check", lambda *_: None)
+    monkeypatch.setattr(launch, "_check", lambda *_: None)
     with compiling_for(target) as kernels:
-        Gpu(None).chi2(problem)
+        launch.chi2(problem)
         if side == 9:
-            Gpu(None).render(problem)
-            Gpu(None).pull_back(problem, pixels)
+            launch.render(problem)
+            launch.pull_back(problem, pixels)
     assert {"prepare", "compare", "differentiate"} <= {each.name for each in kernels}
     for kernel in kernels:
         assert kernel.spilled_bytes == 0

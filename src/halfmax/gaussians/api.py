@@ -3,8 +3,6 @@
 import sys
 from typing import Any
 
-import numpy as np
-
 from halfmax.gaussians import units
 from halfmax.gaussians.cpu.launch import Cpu
 from halfmax.gaussians.problem import Chi2, checked_options, numpy_problem
@@ -39,12 +37,12 @@ def render(
         ValueError: for a value that is not finite, or a covariance that is not positive definite or is too narrow.
     """
     given = dict(flux=flux, mean=mean, cov=cov, origin=origin)
-    if any(map(is_tensor, given.values())):
+    if any(map(_is_tensor, given.values())):
         from halfmax.gaussians import tensors
 
         return tensors.render(given, shape, pixel, cutoff, compute)
     problem = numpy_problem(given, shape, checked_options(pixel, cutoff, compute))
-    return problem.restored(*units.render(Cpu(), np, problem))
+    return problem.restored(*units.render(Cpu(), problem))
 
 
 def chi2(
@@ -71,14 +69,14 @@ def chi2(
         background: (...), a constant for each image.
     """
     given = dict(flux=flux, mean=mean, cov=cov, origin=origin, background=background, data=data, ierr=ierr)
-    if any(map(is_tensor, given.values())):
+    if any(map(_is_tensor, given.values())):
         from halfmax.gaussians import tensors
 
         return tensors.chi2(given, pixel, cutoff, compute)
     problem = numpy_problem(given, None, checked_options(pixel, cutoff, compute))
-    return Chi2(*map(problem.restored, units.chi2(Cpu(), np, problem)))
+    return Chi2(*map(problem.restored, units.chi2(Cpu(), problem)))
 
 
-def is_tensor(values: Any) -> bool:
+def _is_tensor(values: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(values, torch.Tensor)

@@ -1,15 +1,17 @@
 """A call's arguments, checked and brought to one leading axis. Arrays may be NumPy's or PyTorch's."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from halfmax.core.arguments import Shape, as_integer, not_real, plain_array, real_number, refuse_masked_array
+from halfmax.core.arguments import Shape, as_integer, not_real, real_number, refuse_masked_array
 from halfmax.core.formats import FLOAT16, FLOAT32, Array, format_of
 from halfmax.gaussians import rules
+from halfmax.verify.arrays import as_numpy
 
 OWN_AXES = {"flux": 1, "mean": 2, "cov": 3, "origin": 1, "background": 0, "data": 2, "ierr": 2}
 """How many of an argument's axes follow the leading ones."""
@@ -60,6 +62,17 @@ class Problem(NamedTuple):
     data: Any = None
     ierr: Any = None
 
+    @property
+    def xp(self) -> Any:
+        """The arrays' library."""
+        return np if isinstance(self.flux, np.ndarray) else sys.modules["torch"]
+
+    def mapped(self, convert: Callable[[Any], Any]) -> "Problem":
+        return self._replace(**{name: convert(each) for name in OWN_AXES if (each := getattr(self, name)) is not None})
+
+    def on_host(self) -> "Problem":
+        return self.mapped(lambda each: as_numpy(each, "an argument"))
+
     def restored(self, result: Any) -> Any:
         """A result with the caller's leading axes."""
         return result.reshape(self.leading + tuple(result.shape[1:]))[()]
@@ -79,7 +92,7 @@ def checked_options(pixel: Any, cutoff: Any, compute: Any) -> Options:
 
 def numpy_argument(values: Any, name: str) -> Array:
     refuse_masked_array(values, name, "ierr=0")
-    array = plain_array(values, name)
+    array = as_numpy(values, name)
     if array.dtype.kind not in "biuf" and not format_of(array.dtype):
         raise not_real(name, array.dtype)
     if name == "origin" and array.dtype.kind not in "iu":
@@ -153,3 +166,39 @@ def _leading_shape(shapes: Mapping[str, Shape]) -> Shape:
         listed = ", ".join(f"{name} {axes}" for name, axes in leading.items() if axes)
         raise ValueError(f"the shapes of the leading axes, which count images, do not agree: {listed}")
     return whole
+
+
+def explain(problem: Problem) -> NoReturn:
+    """Raise the error that names a bad value. The kernels only set a flag when they meet one, which is much cheaper."""
+    check_values(problem.on_host())
+    raise ValueError("chi-square or its gradient is too large for float64; check the units of flux and ierr")
+
+
+@np.errstate(all="ignore")
+def check_values(problem: Problem) -> None:
+    flux, mean, cov = problem.flux, problem.mean, problem.cov
+    _require(problem, "flux", np.isfinite(flux), "be finite")
+    _require(problem, "mean", np.isfinite(mean).all(-1), "be finite")
+    _require(problem, "cov", np.isfinite(cov).all((-2, -1)), "be finite and positive definite")
+    xx, xy, yy = cov[..., 0, 0], (cov[..., 0, 1] + cov[..., 1, 0]) / 2, cov[..., 1, 1]
+    major, determinant = (xx + yy) / 2 + np.sqrt(((xx - yy) / 2) ** 2 + xy * xy), xx * yy - xy * xy
+    _require(problem, "cov", (xx > 0) & ~(determinant <= 0), "be positive definite")
+    _require(problem, "cov", major <= rules.MAX_SIGMA**2, f"have a major-axis sigma of at most {rules.MAX_SIGMA:g}")
+    asymmetry = cov[..., 0, 1] - cov[..., 1, 0]
+    _require(problem, "cov", asymmetry**2 <= rules.MAX_ASYMMETRY**2 * xx * yy, "be symmetric")
+    least = f"have a minor-axis sigma of at least {rules.LEAST_SIGMA[problem.options.pixel]} pixels"
+    _require(problem, "cov", determinant / major >= problem.options.least_variance, least)
+    if problem.data is None:
+        return
+    ierr, data = problem.ierr.astype(np.float64), problem.data.astype(np.float64)
+    _require(problem, "ierr", (ierr >= 0) & (ierr < np.inf), "be finite and not negative; 0 masks")
+    _require(problem, "background", np.isfinite(problem.background), "be finite")
+    _require(problem, "data", np.isfinite(data) | (ierr == 0), "be finite, or masked by ierr = 0")
+
+
+def _require(problem: Problem, name: str, holds: Array, demand: str) -> None:
+    if not holds.all():
+        image, *within = np.unravel_index(np.argmin(holds), holds.shape)
+        index = ", ".join(map(str, [*np.unravel_index(image, problem.leading), *within]))
+        value = getattr(problem, name)[image, *within].tolist()
+        raise ValueError(f"{name}{f'[{index}]' if index else ''} is {value}; it must {demand}")

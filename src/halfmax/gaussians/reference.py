@@ -9,8 +9,7 @@ import numpy as np
 from halfmax.core.formats import Array
 from halfmax.core.memory import require_memory
 from halfmax.gaussians import rules
-from halfmax.gaussians.faults import check_values
-from halfmax.gaussians.problem import Chi2, Problem, checked_options, numpy_problem
+from halfmax.gaussians.problem import Chi2, Problem, check_values, checked_options, numpy_problem
 
 __all__ = ["chi2", "render"]
 

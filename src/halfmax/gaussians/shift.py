@@ -7,8 +7,9 @@ import numpy as np
 
 from halfmax.core.formats import Array
 from halfmax.core.memory import require_memory
-from halfmax.gaussians.api import chi2, is_tensor, render
+from halfmax.gaussians.api import chi2, render
 from halfmax.gaussians.problem import Problem, checked_options, numpy_argument, numpy_problem
+from halfmax.verify.arrays import as_numpy
 
 STEP = 0.01
 """A finite difference changes no mean or covariance by more than this fraction of its Gaussian's size."""
@@ -48,12 +49,11 @@ def half_precision_shift(
             has the shape of `chi2`'s derivative by the same argument, after a first axis of length P.
     """
     given = dict(flux=flux, mean=mean, cov=cov, origin=origin, background=background, data=data, ierr=ierr)
-    options = checked_options(pixel, cutoff, "float32")
-    problem = numpy_problem({name: _off_device(each) for name, each in given.items()}, None, options)
+    problem = numpy_problem(given, None, checked_options(pixel, cutoff, "float32"))
     shape, settings = (problem.height, problem.width), dict(origin=origin, pixel=pixel, cutoff=cutoff)
     arguments = flux, mean, cov, data, ierr
     results = (chi2(*arguments, background=background, compute=each, **settings) for each in _COMPUTES)
-    single, half = (list(map(_off_device, each[1:])) for each in results)
+    single, half = ([as_numpy(gradient, "a result") for gradient in each[1:]] for each in results)
     fluxes = problem.restored(problem.flux)
     exact, rounded = (_wide_render(fluxes, mean, cov, shape, compute=each, **settings) for each in _COMPUTES)
     # In sigmas, a parameter's shift is the weighted error's dot product with a unit vector, so at most its norm.
@@ -62,7 +62,7 @@ def half_precision_shift(
     if jacobian is None:
         return Shift(bound, None)
 
-    slopes = _checked_jacobian([_off_device(each) for each in jacobian], single)
+    slopes = _checked_jacobian(list(jacobian), single)
     pull = sum(np.tensordot(slope, (b - a) / 2, a.ndim) for slope, a, b in zip(slopes, single, half, strict=True))
     covariance = _inverse(_information(problem, slopes))
     return Shift(bound, -(covariance @ pull) / np.sqrt(np.diag(covariance)))
@@ -71,15 +71,7 @@ def half_precision_shift(
 def _wide_render(flux: Array, *others: Any, **options: Any) -> Array:
     """`render` in float64, by way of a total flux near 1, so that any units fit float32."""
     unit = np.ldexp(0.5, np.frexp(abs(flux).sum(-1, keepdims=True))[1])
-    return _off_device(render(flux / unit, *others, **options)) * unit[..., None]
-
-
-def _off_device(values: Any) -> Any:
-    if not is_tensor(values):
-        return values
-    from halfmax.gaussians.tensors import as_numpy
-
-    return as_numpy(values)
+    return as_numpy(render(flux / unit, *others, **options), "a result") * unit[..., None]
 
 
 def _checked_jacobian(jacobian: list[Any], gradients: list[Array]) -> list[Array]:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,7 +16,6 @@ from halfmax.core.formats import Array
 from halfmax.frontends.torch.launch import has_kernels, run
 from halfmax.gaussians import units
 from halfmax.gaussians.cpu.launch import Cpu
-from halfmax.gaussians.faults import explain
 from halfmax.gaussians.problem import (
     IMAGES,
     OWN_AXES,
@@ -29,6 +27,7 @@ from halfmax.gaussians.problem import (
     not_whole,
     numpy_argument,
 )
+from halfmax.verify.arrays import as_numpy
 
 
 def _never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,13 +56,6 @@ def chi2(given: Mapping[str, Any], *options: Any) -> Chi2:
         if getattr(problem, name).requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, which chi2 does not give; detach it, or build on render")
     return Chi2(*map(problem.restored, _Chi2.apply(*problem)))
-
-
-def as_numpy(tensor: Tensor) -> Array:
-    """A view, if the tensor is on the CPU."""
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
-    return tensor.numpy(force=True)
 
 
 def _problem(given: Mapping[str, Any], shape: Any, options: Options) -> Problem:
@@ -101,28 +93,22 @@ def _compute(function: Callable[..., Sequence[Any]], problem: Problem, *more: Te
 
 
 def _on_cpu(function: Callable[..., Sequence[Any]], problem: Problem, *more: Tensor) -> tuple[Tensor, ...]:
-    results = function(Cpu(torch.get_num_threads, _run_on_team), np, _mapped(as_numpy, problem), *map(as_numpy, more))
+    results = function(
+        Cpu(torch.get_num_threads, _run_on_team), problem.on_host(), *[as_numpy(each, "d_model") for each in more]
+    )
     return tuple([torch.from_numpy(each).to(problem.flux.device) for each in results])
 
 
 def _on_gpu(function: Callable[..., Sequence[Any]], problem: Problem, *more: Tensor) -> tuple[Tensor, ...]:
-    from halfmax.gaussians.gpu.launch import Gpu
+    from halfmax.gaussians.gpu import launch
 
     with torch.cuda.device_of(problem.flux):
-        return tuple(function(Gpu(_explain), torch, _mapped(Tensor.detach, problem), *map(Tensor.detach, more)))
+        return tuple(function(launch, problem.mapped(Tensor.detach), *map(Tensor.detach, more)))
 
 
 def _run_on_team(plan: Plan, scalars: bytes, *arrays: Array) -> None:
     # In NumPy's C ABI the data pointer follows the object header. Asking `.ctypes` for it takes far longer.
     run(plan, scalars, *[word_at(id(each) + object.__basicsize__).value for each in arrays])
-
-
-def _explain(problem: Problem) -> NoReturn:
-    explain(_mapped(as_numpy, problem))
-
-
-def _mapped(convert: Callable[[Tensor], Any], problem: Problem) -> Problem:
-    return Problem._make(convert(each) if isinstance(each, Tensor) else each for each in problem)
 
 
 def _by_field(**gradients: Tensor) -> tuple[Tensor | None, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from halfmax.core.arguments import plain_array, refuse_masked_array
-from halfmax.core.formats import Array, format_of
+from halfmax.core.formats import Array, format_of, require_format
 
 CHUNK = 32_000
 """Large enough to hide NumPy's cost per call, small enough for a few float64 blocks to stay in cache."""
@@ -21,12 +21,11 @@ def as_numpy(values: Any, argument: str) -> Array:
     if not (torch and isinstance(values, torch.Tensor)):
         return plain_array(values, argument)
     refuse_masked_array(values, argument)
-    tensor = values.detach().cpu().resolve_neg().resolve_conj()
-    found = format_of(tensor.dtype)
-    if found is None:
-        return tensor.numpy()
+    if not values.is_floating_point() or values.dtype in (torch.float16, torch.float32, torch.float64):
+        return values.numpy(force=True)
     # PyTorch does not export bfloat16 or the 8-bit formats, so they cross as integers.
-    return tensor.view(getattr(torch, f"int{8 * found.itemsize}")).numpy().view(found.dtype)
+    bits = values.detach().resolve_neg().view(getattr(torch, f"int{8 * values.itemsize}"))
+    return bits.numpy(force=True).view(require_format(values.dtype, argument).dtype)
 
 
 def as_tensor(array: Array) -> Any:

@@ -3,7 +3,8 @@
 import struct
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, NoReturn
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +18,10 @@ from halfmax.backends.cpu.targets import Target, current_target
 from halfmax.core.formats import KERNEL_FORMATS, Array
 from halfmax.core.layouts import ceil_div
 from halfmax.core.memory import require_memory
-from halfmax.gaussians import faults, rules
+from halfmax.gaussians import rules
 from halfmax.gaussians.cpu import layout
 from halfmax.gaussians.cpu.layout import CHI2, GRADIENTS, PREPARE, PULL_BACK, RENDER, TILES, Args, Operands
-from halfmax.gaussians.problem import Options, Problem
+from halfmax.gaussians.problem import Options, Problem, explain
 
 # These affect only speed. Work is counted in evaluations of one Gaussian at one pixel.
 WORK_PER_PIXEL, WORK_PER_GAUSSIAN = 2, 300
@@ -39,7 +40,6 @@ class Cpu(NamedTuple):
 
     threads: Callable[[], int] = lambda: POOL.threads
     run: Callable[..., None] = run_on_arrays
-    explain: Callable[[Problem], NoReturn] = faults.explain
 
     def render(self, problem: Problem) -> tuple[Array, ...]:
         _require_room(problem, 4 * len(problem.flux) * problem.height * problem.width)
@@ -72,7 +72,7 @@ class Cpu(NamedTuple):
         for first_image, plan in launches:
             self.run(plan, struct.pack("q", first_image) + b"".join(described), *arrays.values(), workspaces)
         if flags[0]:
-            self.explain(problem)
+            explain(problem)
         return flags[1:]
 
 
@@ -123,9 +123,14 @@ def _args(target: Target, mode: int, options: Options, shape: tuple[int, ...], w
     tile_strips = max(MIN_TILE_STRIPS, min(max_strips, strips, images * bands * strips // wanted_units))
     piece_bytes = (min(height, layout.BAND_ROWS) + layout.BLOCK_ROWS - 1) * target.vector_bytes
     kept_pieces = 0 if mode == RENDER else bands * strips
-    table_at = gaussians * layout.BOX_BYTES
-    pieces_at = table_at + gaussians * layout.ENTRY_BYTES
-    weights_at = 64 * (1 + (pieces_at + kept_pieces * layout.PIECE_BYTES) // 64)
+    arrays = [
+        (layout.Box, gaussians),
+        (layout.Gaussian, gaussians),
+        (layout.Blend, gaussians),
+        (layout.Piece, kept_pieces),
+    ]
+    gaussians_at, blends_at, pieces_at, end = accumulate(record_struct(kind).size * count for kind, count in arrays)
+    weights_at = 64 * (1 + end // 64)
     return Args(
         mode=mode,
         gaussians=gaussians,
@@ -136,7 +141,8 @@ def _args(target: Target, mode: int, options: Options, shape: tuple[int, ...], w
         tile_strips=tile_strips,
         tiles_across=ceil_div(strips, tile_strips),
         piece_bytes=piece_bytes,
-        table_at=table_at,
+        gaussians_at=gaussians_at,
+        blends_at=blends_at,
         pieces_at=pieces_at,
         weights_at=weights_at,
         workspace_bytes=weights_at + kept_pieces * piece_bytes,

@@ -7,8 +7,6 @@ only on the image's shape and no float32 sum crosses tiles, so results do not de
 
 from typing import NamedTuple
 
-from halfmax.backends.cpu.runtime.interface import record_struct
-
 BAND_ROWS = 128
 """Limits how many float32 additions one lane does in sequence, and so their rounding error."""
 BLOCK_ROWS = 2
@@ -35,8 +33,9 @@ class Args(NamedTuple):
     tile_strips: int
     tiles_across: int
     piece_bytes: int
-    # An image's workspace holds a `Box` and a table entry for each Gaussian, then a `Piece` and weights for each piece.
-    table_at: int
+    # An image's workspace is five arrays: of `Box`, `Gaussian`, `Blend`, `Piece`, and each piece's weights.
+    gaussians_at: int
+    blends_at: int
     pieces_at: int
     weights_at: int
     workspace_bytes: int
@@ -131,8 +130,3 @@ class Piece(NamedTuple):
     chi2: float
     d_background: float
     max_ierr: float
-
-
-BOX_BYTES, GAUSSIAN_BYTES, PIECE_BYTES = (record_struct(each).size for each in (Box, Gaussian, Piece))
-ENTRY_BYTES = GAUSSIAN_BYTES + record_struct(Blend).size
-"""An entry of the table is a `Gaussian` and its `Blend`."""

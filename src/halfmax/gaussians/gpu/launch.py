@@ -1,8 +1,7 @@
-"""Runs the kernels on the current device and stream. A program is one warp, so it needs no barriers."""
+"""The `units.Backend` for a GPU, on the current device and stream. A program is one warp, so it needs no barriers."""
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import torch
 import triton
@@ -13,43 +12,41 @@ from halfmax.gaussians import rules
 from halfmax.gaussians.gpu import gradient, model
 from halfmax.gaussians.gpu.profile import Args, Config, Constants
 from halfmax.gaussians.gpu.table import Extent, Gaussian, Table, prepare
-from halfmax.gaussians.problem import Problem
+from halfmax.gaussians.problem import Problem, explain
 
 TILE_ROWS = 16
 STAMP_COLUMNS = 16
 MAX_PROGRAMS = 2**31 - 1
 
 
-class Gpu(NamedTuple):
-    """The `units.Backend` for tensors on a GPU."""
+def render(problem: Problem) -> tuple[Tensor, Tensor]:
+    config, args, table, fault = _start(problem)
+    result = problem.flux.new_empty((len(problem.flux), problem.height, problem.width), dtype=torch.float32)
+    _launch(model.render, len(result) * _tiles(config, args), config, args, table, result)
+    peaks = problem.flux * table.floats[Gaussian._fields.index("unit_peak")].view(problem.flux.shape)
+    _check(problem, fault)
+    return result, ~rules.is_safe_amplitude(peaks).all(1)
 
-    explain: Callable[[Problem], NoReturn]
 
-    def render(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        config, args, table, fault = _start(problem)
-        result = problem.flux.new_empty((len(problem.flux), problem.height, problem.width), dtype=torch.float32)
-        _launch(model.render, len(result) * _tiles(config, args), config, args, table, result)
-        peaks = problem.flux * table.floats[Gaussian._fields.index("unit_peak")].view(problem.flux.shape)
-        self._check(problem, fault)
-        return result, ~rules.is_safe_amplitude(peaks).all(1)
+def chi2(problem: Problem) -> tuple[Tensor, ...]:
+    config, args, table, fault = _start(problem)
+    weights = problem.flux.new_empty(problem.data.shape, dtype=torch.float32)
+    sums = problem.flux.new_empty((len(weights), _tiles(config, args), 3))
+    arrays = _source(problem.data), _source(problem.ierr), problem.background.contiguous(), weights, sums
+    _launch(model.compare, sums.numel() // 3, config, args, table, *arrays)
+    gradients = _gradients(problem, config, args, table, weights, sums)
+    value, d_background, ierr_bound = (each.sum(1) for each in sums.unbind(2))
+    _check(problem, fault)
+    return value, *gradients, d_background, ~rules.is_safe_chi2(value, ierr_bound)
 
-    def chi2(self, problem: Problem) -> tuple[Tensor, ...]:
-        config, args, table, fault = _start(problem)
-        weights = problem.flux.new_empty(problem.data.shape, dtype=torch.float32)
-        sums = problem.flux.new_empty((len(weights), _tiles(config, args), 3))
-        arrays = _source(problem.data), _source(problem.ierr), problem.background.contiguous(), weights, sums
-        _launch(model.compare, sums.numel() // 3, config, args, table, *arrays)
-        gradients = _gradients(problem, config, args, table, weights, sums)
-        value, d_background, ierr_bound = (each.sum(1) for each in sums.unbind(2))
-        self._check(problem, fault)
-        return value, *gradients, d_background, ~rules.is_safe_chi2(value, ierr_bound)
 
-    def pull_back(self, problem: Problem, d_model: Tensor) -> tuple[Tensor, ...]:
-        return _gradients(problem, *_start(problem)[:3], d_model.resolve_neg(), None)
+def pull_back(problem: Problem, d_model: Tensor) -> tuple[Tensor, ...]:
+    return _gradients(problem, *_start(problem)[:3], d_model.resolve_neg(), None)
 
-    def _check(self, problem: Problem, fault: Tensor) -> None:
-        if fault.item():  # This waits for the GPU, so it comes after every launch.
-            self.explain(problem)
+
+def _check(problem: Problem, fault: Tensor) -> None:
+    if fault.item():  # This waits for the GPU, so it comes after every launch.
+        explain(problem)
 
 
 def _start(problem: Problem) -> tuple[Config, Args, Table, Tensor]:

@@ -14,12 +14,9 @@ from halfmax.backends.cpu.simd.lanes import sum_of_vectors
 from halfmax.backends.cpu.simd.memory import load, stream
 from halfmax.backends.cpu.simd.records import write_record
 from halfmax.backends.cpu.simd.types import Flags, Vec
-from halfmax.gaussians.cpu.kernels.config import Config
+from halfmax.gaussians.cpu.kernels.config import Config, Image, blend_at, box_at, gaussian_at, piece_at, sample_at
 from halfmax.gaussians.cpu.kernels.profile import Profile, profile_of, rows_reached, walk, z1_of
-from halfmax.gaussians.cpu.kernels.records import Image, blend_at, box_at, gaussian_at, piece_at, sample_at
-from halfmax.gaussians.cpu.kernels.table import entry_address
-from halfmax.gaussians.cpu.kernels.tiles import weights_address
-from halfmax.gaussians.cpu.layout import BAND_ROWS, GAUSSIAN_BYTES, Args, Box
+from halfmax.gaussians.cpu.layout import BAND_ROWS, Args, Box
 from halfmax.gaussians.rules import BINARY
 
 
@@ -36,12 +33,11 @@ class Sums(NamedTuple):
 
 @kernel
 def differentiate(config: Config, args: Args, image: Image, index: int) -> None:
-    box, at = box_at(image.workspace, index), image.number * args.gaussians + index
+    box, at = box_at(image.boxes, index), image.number * args.gaussians + index
     if (box.left == box.right) | (box.top == box.bottom):
         _write(image, at, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
         return
-    entry = entry_address(args, image, index)
-    gaussian, blend = gaussian_at(entry, 0), blend_at(entry + GAUSSIAN_BYTES, 0)
+    gaussian, blend = gaussian_at(image.gaussians, index), blend_at(image.blends, index)
     s00 = s10 = s01 = s20 = s11 = s02 = by_blend = 0.0
     for number in range(blend.first, blend.end):
         sample, is_finer = sample_at(image.operands.samples, number), number >= blend.finer
@@ -79,10 +75,10 @@ def _band_sums(config: Config, args: Args, image: Image, profile: Profile, box: 
     for strip in range(first, -(-box.right // config.width)):
         (top, bottom), ahead = ahead, rows_reached(config, profile, strip + 1, box.top, box.bottom)
         piece = band * args.strips + strip
-        unmasked = piece_at(image.workspace + args.pieces_at, piece)
+        unmasked = piece_at(image.pieces, piece)
         top, bottom = max(top, unmasked.top), min(bottom, unmasked.bottom)
         if top < bottom:
-            weights = weights_address(args, image, piece) - 4 * config.width * band * BAND_ROWS
+            weights = image.weights + piece * args.piece_bytes - 4 * config.width * band * BAND_ROWS
             sums = _add_piece(config, sums, profile, strip, top, bottom, weights)
     return sums
 

@@ -6,11 +6,9 @@ from halfmax.backends.cpu.jit.functions import kernel
 from halfmax.backends.cpu.simd.arithmetic import fma, splat, where
 from halfmax.backends.cpu.simd.memory import load, store, stream
 from halfmax.backends.cpu.simd.types import Flags, Vec
-from halfmax.gaussians.cpu.kernels.config import Config
+from halfmax.gaussians.cpu.kernels.config import Config, Image, blend_at, box_at, gaussian_at, piece_at, sample_at
 from halfmax.gaussians.cpu.kernels.profile import Profile, profile_of, rows_reached, walk, z1_of
-from halfmax.gaussians.cpu.kernels.records import Image, blend_at, box_at, gaussian_at, piece_at, sample_at
-from halfmax.gaussians.cpu.kernels.table import entry_address
-from halfmax.gaussians.cpu.layout import BAND_ROWS, GAUSSIAN_BYTES, RENDER, Args
+from halfmax.gaussians.cpu.layout import BAND_ROWS, RENDER, Args
 from halfmax.gaussians.rules import BINARY
 
 
@@ -37,13 +35,12 @@ class Painter(NamedTuple):
 def paint(config: Config, args: Args, image: Image, tile: Tile) -> None:
     band_top = tile.band * BAND_ROWS
     for index in range(args.gaussians):
-        box = box_at(image.workspace, index)
+        box = box_at(image.boxes, index)
         top, bottom = max(box.top, band_top), min(box.bottom, band_top + BAND_ROWS)
         first, end = max(box.left // config.width, tile.first_strip), min(-(-box.right // config.width), tile.end_strip)
         if (top >= bottom) | (first >= end) | (box.left == box.right):
             continue
-        entry = entry_address(args, image, index)
-        gaussian, blend = gaussian_at(entry, 0), blend_at(entry + GAUSSIAN_BYTES, 0)
+        gaussian, blend = gaussian_at(image.gaussians, index), blend_at(image.blends, index)
         for number in range(blend.first, blend.end):
             sample = sample_at(image.operands.samples, number)
             weight = blend.weight if number < blend.finer else 1 - blend.weight
@@ -53,7 +50,7 @@ def paint(config: Config, args: Args, image: Image, tile: Tile) -> None:
             for strip in range(first, end):
                 (upper, lower), ahead = ahead, rows_reached(config, profile, strip + 1, top, bottom)
                 if args.mode != RENDER:
-                    unmasked = piece_at(image.workspace + args.pieces_at, tile.band * args.strips + strip)
+                    unmasked = piece_at(image.pieces, tile.band * args.strips + strip)
                     upper, lower = max(upper, unmasked.top), min(lower, unmasked.bottom)
                 if upper < lower:
                     piece = tile.model + (strip - tile.first_strip) * args.piece_bytes

@@ -12,8 +12,7 @@ from halfmax.backends.cpu.simd.grids import lane_numbers, vector_numbers
 from halfmax.backends.cpu.simd.lanes import all_true
 from halfmax.backends.cpu.simd.types import Vec
 from halfmax.core.coefficients import EXP2_SINGLE
-from halfmax.gaussians.cpu.kernels.config import Config, Run
-from halfmax.gaussians.cpu.kernels.records import Sample
+from halfmax.gaussians.cpu.kernels.config import Config, Run, Sample
 from halfmax.gaussians.cpu.kernels.table import pixels_between
 from halfmax.gaussians.cpu.layout import BLOCK_ROWS, Args, Gaussian
 from halfmax.gaussians.rules import BINARY

@@ -6,9 +6,8 @@ from halfmax.backends.cpu.simd.records import record_reader, write_record
 from halfmax.backends.cpu.simd.system import read_constant, write_word
 from halfmax.backends.cpu.targets import Target
 from halfmax.gaussians import rules
-from halfmax.gaussians.cpu.kernels.config import Config
+from halfmax.gaussians.cpu.kernels.config import Config, Image, args_at, operands_at, piece_at
 from halfmax.gaussians.cpu.kernels.gradient import differentiate
-from halfmax.gaussians.cpu.kernels.records import Image, args_at, operands_at, piece_at
 from halfmax.gaussians.cpu.kernels.table import prepare
 from halfmax.gaussians.cpu.kernels.tiles import do_tile
 from halfmax.gaussians.cpu.layout import CHI2, GRADIENTS, PREPARE, TILES, WORKSPACE_AT, Args
@@ -32,7 +31,13 @@ def work(config: Config, task_address: int) -> None:
         number, workspace = read_constant(task.scalars) + in_batch, task.scratch + WORKSPACE_AT
         if not args.uses_scratch:
             workspace = ((operands.workspaces + 63) & -64) + in_batch * args.workspace_bytes
-        image = Image(number, workspace, operands.flags + 8 * (1 + number), task.scalars + 8, operands)
+        gaussians, blends = workspace + args.gaussians_at, workspace + args.blends_at
+        pieces, weights, redo_flag = (
+            workspace + args.pieces_at,
+            workspace + args.weights_at,
+            operands.flags + 8 * (1 + number),
+        )
+        image = Image(number, workspace, gaussians, blends, pieces, weights, redo_flag, task.scalars + 8, operands)
         first, end = share * gaussians_each, min((share + 1) * gaussians_each, args.gaussians)
         if args.steps & PREPARE:
             for index in range(first, end):
@@ -51,7 +56,7 @@ def work(config: Config, task_address: int) -> None:
 def _add_up_pieces(args: Args, image: Image) -> None:
     chi2 = d_background = max_ierr = 0.0
     for index in range(args.bands * args.strips):
-        piece = piece_at(image.workspace + args.pieces_at, index)
+        piece = piece_at(image.pieces, index)
         chi2, d_background = chi2 + piece.chi2, d_background + piece.d_background
         max_ierr = max(max_ierr, piece.max_ierr)
     write_record(image.operands.value, image.number, (chi2,))

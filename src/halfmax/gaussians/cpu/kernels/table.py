@@ -5,8 +5,8 @@ import math
 from halfmax.backends.cpu.jit.functions import kernel
 from halfmax.backends.cpu.simd.records import read_float, write_record
 from halfmax.backends.cpu.simd.system import write_word
-from halfmax.gaussians.cpu.kernels.records import Image
-from halfmax.gaussians.cpu.layout import BLOCK_ROWS, ENTRY_BYTES, GAUSSIAN_BYTES, RENDER, Args, Blend, Box, Gaussian
+from halfmax.gaussians.cpu.kernels.config import Image
+from halfmax.gaussians.cpu.layout import BLOCK_ROWS, RENDER, Args, Blend, Box, Gaussian
 from halfmax.gaussians.rules import FADED, LEVELS, MAX_ASYMMETRY, MAX_SIGMA, RESOLVED, is_safe_amplitude
 
 FINEST = LEVELS[-1]
@@ -16,7 +16,7 @@ _is_safe_amplitude = kernel(is_safe_amplitude)
 
 @kernel
 def prepare(args: Args, image: Image, index: int) -> None:
-    """Write a Gaussian's box and table entry. An invalid one is flagged, and gets an empty box."""
+    """Write a Gaussian's `Box`, `Gaussian` and `Blend`. An invalid one is flagged, and gets an empty box."""
     at = image.number * args.gaussians + index
     flux = read_float(image.operands.flux, at)
     x = read_float(image.operands.mean, 2 * at) - read_float(image.operands.origin, 2 * image.number)
@@ -31,7 +31,7 @@ def prepare(args: Args, image: Image, index: int) -> None:
     is_symmetric = asymmetry * asymmetry <= MAX_ASYMMETRY * MAX_ASYMMETRY * xx * yy
     if not (is_sized & is_symmetric & (abs(flux) < math.inf) & (abs(x) < math.inf) & (abs(y) < math.inf)):
         write_word(image.operands.flags, 1)
-        write_record(image.workspace, index, Box(0, 0, 0, 0))
+        write_record(image.boxes, index, Box(0, 0, 0, 0))
         return
 
     blend = _blend(major, minor, stretch, xy) if args.integrates else Blend(0, 1, 1, 1.0, 0.0, 0.0, 0.0)
@@ -40,19 +40,14 @@ def prepare(args: Args, image: Image, index: int) -> None:
     half_width, half_height = args.reach * sigma_x + margin, args.reach * math.sqrt(yy) + margin
     left, right = pixels_between(x - half_width, x + half_width, 0, args.width)
     top, bottom = pixels_between(y - half_height, y + half_height, 0, args.height)
-    write_record(image.workspace, index, Box(left, right, top, bottom))
-    entry, inv_sigma_y = entry_address(args, image, index), sigma_x * inv_area
+    write_record(image.boxes, index, Box(left, right, top, bottom))
+    inv_sigma_y = sigma_x * inv_area
     decay = math.expm1(-BLOCK_ROWS * BLOCK_ROWS * inv_sigma_y * inv_sigma_y)
     unit_peak = inv_area * (0.5 / math.pi)
     if (args.mode == RENDER) & (not _is_safe_amplitude(flux * unit_peak)):
         write_word(image.redo_flag, 1)
-    write_record(entry, 0, Gaussian(x, y, 1 / sigma_x, xy / xx, inv_sigma_y, unit_peak, flux, decay))
-    write_record(entry + GAUSSIAN_BYTES, 0, blend)
-
-
-@kernel
-def entry_address(args: Args, image: Image, index: int) -> int:
-    return image.workspace + args.table_at + index * ENTRY_BYTES
+    write_record(image.gaussians, index, Gaussian(x, y, 1 / sigma_x, xy / xx, inv_sigma_y, unit_peak, flux, decay))
+    write_record(image.blends, index, blend)
 
 
 @kernel

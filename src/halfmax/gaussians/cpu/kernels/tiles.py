@@ -10,9 +10,8 @@ from halfmax.backends.cpu.simd.lanes import all_true
 from halfmax.backends.cpu.simd.memory import load, store, stream
 from halfmax.backends.cpu.simd.records import write_record
 from halfmax.backends.cpu.simd.system import call_address, write_word
-from halfmax.gaussians.cpu.kernels.config import Config
+from halfmax.gaussians.cpu.kernels.config import Config, Image, piece_at, source_at
 from halfmax.gaussians.cpu.kernels.model import Tile, paint
-from halfmax.gaussians.cpu.kernels.records import Image, piece_at, source_at
 from halfmax.gaussians.cpu.layout import BAND_ROWS, BLOCK_ROWS, MODEL_AT, PULL_BACK, RENDER, Args, Piece
 
 WEIGHTS_SOURCE, DATA_SOURCE = range(2)
@@ -44,15 +43,10 @@ def do_tile(config: Config, args: Args, image: Image, number: int, scratch: int)
 
 
 @kernel
-def weights_address(args: Args, image: Image, piece: int) -> int:
-    return image.workspace + args.weights_at + piece * args.piece_bytes
-
-
-@kernel
 def _fetch_weights(config: Config, args: Args, image: Image, band: int, strip: int, rows: int) -> int:
     """Returns how many rows are left once the masked ones at either end are dropped."""
     piece, top = band * args.strips + strip, band * BAND_ROWS
-    weights = weights_address(args, image, piece)
+    weights = image.weights + piece * args.piece_bytes
     _read(config, args, image, WEIGHTS_SOURCE, strip, top, rows, weights)
     _clear(config, weights + 4 * config.width * rows, BLOCK_ROWS - 1)
     first, end = 0, rows
@@ -60,18 +54,18 @@ def _fetch_weights(config: Config, args: Args, image: Image, band: int, strip: i
         first += 1
     while first < end and _is_masked(config, weights, end - 1):
         end -= 1
-    write_record(image.workspace + args.pieces_at, piece, Piece(top + first, top + end, 0.0, 0.0, 0.0))
+    write_record(image.pieces, piece, Piece(top + first, top + end, 0.0, 0.0, 0.0))
     return end - first
 
 
 @kernel
 def _compare(config: Config, args: Args, image: Image, band: int, strip: int, model_at: int, scratch: int) -> None:
-    piece, pieces = band * args.strips + strip, image.workspace + args.pieces_at
-    top, bottom = piece_at(pieces, piece).top, piece_at(pieces, piece).bottom
+    piece = band * args.strips + strip
+    top, bottom = piece_at(image.pieces, piece).top, piece_at(image.pieces, piece).bottom
     _read(config, args, image, DATA_SOURCE, strip, top, bottom - top, scratch)
     skipped = 4 * config.width * (top - band * BAND_ROWS)
     data, model = stream(config.single, scratch), stream(config.single, model_at + skipped)
-    weights = stream(config.single, weights_address(args, image, piece) + skipped)
+    weights = stream(config.single, image.weights + piece * args.piece_bytes + skipped)
     chi2 = d_background = min_ierr = max_ierr = splat(config.lanes, 0.0)
     for row in range(bottom - top):
         at = row * config.width
@@ -84,7 +78,7 @@ def _compare(config: Config, args: Args, image: Image, band: int, strip: int, mo
         min_ierr, max_ierr = minimum(ierr, min_ierr), maximum(ierr, max_ierr)
     # The sum of the lanes' maxima is a close enough bound on the largest, and is quicker to find.
     sums = Piece(top, bottom, sum_of_lanes(chi2), sum_of_lanes(d_background), sum_of_lanes(max_ierr))
-    write_record(pieces, piece, sums)
+    write_record(image.pieces, piece, sums)
     if not all_true(min_ierr == 0.0):
         write_word(image.redo_flag, 1)
 
