@@ -100,6 +100,21 @@ def assert_any_units(compute, functions=gaussians):
     assert_close(found, unit[:, None, None] * model, MODEL_ERROR[compute], (1, 2))
 
 
+def assert_a_tiny_ierr_does_not_mask(functions=gaussians):
+    """Each image is ordinary but for one pixel, which outweighs the rest although float32 takes its ierr for 0."""
+    parameters = mixture((2,), (5, 6))
+    data, ierr = (np.stack([each] * 2).astype("float64") for each in observed(reference.render(*parameters, (5, 6))))
+    data[:, 0, 5], ierr[:, 0, 5] = [1e45, 1e70], [1e-40, 1e-60]
+    for weights in (ierr, ierr[0].astype("float32")):
+        found, expected = (each.chi2(*parameters, data, weights).value for each in (functions, reference))
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def assert_accurate_far_along_a_needle(angle, functions=gaussians):
+    mean = 20.3 + 9000 * np.array([np.cos(angle), np.sin(angle)])
+    assert_follows_reference(([1e6], [mean], [covariances(1e4, 0.9, angle)]), (40, 40), functions=functions)
+
+
 def with_fault(name, index, value):
     """The arguments of `chi2` for 2 x 2 images of 3 Gaussians, with one entry replaced."""
     arguments = dict(zip(["flux", "mean", "cov"], mixture((2, 2, 3), (5, 6)), strict=True))
@@ -125,6 +140,7 @@ FAULTS = [
     ("ierr", (1, 0, 0, 0), np.nan, r"ierr\[1, 0, 0, 0\] is nan"),
     ("ierr", (1, 0, 0, 0), np.inf, r"ierr\[1, 0, 0, 0\] is inf"),
     ("ierr", (1, 0, 3, 2), -999, r"ierr\[1, 0, 3, 2\] is -999"),
+    ("ierr", (1, 0, 0, 2), -1e-60, r"ierr\[1, 0, 0, 2\] is -1e-60"),
     ("background", (1, 0), np.nan, r"background\[1, 0\] is nan"),
 ]
 """An argument, an index, a value that does not belong there, and the error."""

@@ -70,6 +70,10 @@ def test_chi2_far_from_1(dtype, flux, data, ierr):
     assert_chi2_close(gaussians.chi2(*arguments), reference.chi2(*arguments))
 
 
+def test_a_tiny_ierr_does_not_mask():
+    scenes.assert_a_tiny_ierr_does_not_mask()
+
+
 def test_a_model_beyond_float32_is_infinite_only_where_it_must_be():
     arguments = [1e42], [[4, 4]], [np.eye(2)], (9, 20)
     found, exact = gaussians.render(*arguments), reference.render(*arguments)
@@ -79,8 +83,7 @@ def test_a_model_beyond_float32_is_infinite_only_where_it_must_be():
 
 @pytest.mark.parametrize("angle", [0.02, 0.7, 1.55])
 def test_a_long_thin_gaussian_far_from_its_centre(angle):
-    mean = 20.3 + 9000 * np.array([np.cos(angle), np.sin(angle)])
-    assert_follows_reference(([1e6], [mean], [scenes.covariances(1e4, 0.9, angle)]), (40, 40))
+    scenes.assert_accurate_far_along_a_needle(angle)
 
 
 @pytest.mark.parametrize("compute", COMPUTES)

@@ -75,6 +75,15 @@ def test_any_units(gpu):
     scenes.assert_any_units("float32", gpu)
 
 
+def test_a_tiny_ierr_does_not_mask(gpu):
+    scenes.assert_a_tiny_ierr_does_not_mask(gpu)
+
+
+@pytest.mark.parametrize("angle", [0.02, 0.7, 1.55])
+def test_a_long_thin_gaussian_far_from_its_centre(gpu, angle):
+    scenes.assert_accurate_far_along_a_needle(angle, gpu)
+
+
 def test_masked_pixels_may_hold_anything(gpu):
     scenes.assert_masks_hide_anything((30, 40), gpu)
 

@@ -17,6 +17,8 @@ MAX_ASYMMETRY = 0.05
 
 SAFE_SMALL, SAFE_LARGE = 2.0**-90, 2.0**100
 """Between these, float32 sums over an image neither overflow nor lose much to the flush at 2**-126."""
+LEAST_NORMAL = 2.0**-126
+"""The kernels would take a smaller `ierr` for 0, which masks, so an image that has one is computed again."""
 
 FARTHEST_CUTOFF = 13.0
 """Farther out, a Gaussian of unit height is too small for float32."""

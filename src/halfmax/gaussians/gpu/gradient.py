@@ -71,7 +71,7 @@ def _power_sums(
         tile = (image * down + top // config.rows) * across + left // config.columns
         if True if tile_sums is None else tl.load(tile_sums + 3 * tile + 2) > 0:
             y, x, is_pixel = pixels(config, args, top, left)
-            z2, value, is_inside = values(config, args, columns, top - extent.whole_y + tl.arange(0, config.rows))
+            z2, value, is_inside = values(config, args, columns, top - extent.whole_y)
             term = tl.where(is_inside, value.to(tl.float32) * read(weights, image, y, x, is_pixel), 0.0)
             square = z2 * z2
             second = term * square

@@ -4,10 +4,12 @@
 import triton
 import triton.language as tl
 
+from halfmax.gaussians import rules
 from halfmax.gaussians.gpu.profile import BINARY, Args, Config, columns_of, fused, sample_weight, values
 from halfmax.gaussians.gpu.table import INFINITY, Table, extent_at, gaussian_at
 
 BOXES_AT_ONCE = tl.constexpr(64)
+LEAST_NORMAL = tl.constexpr(rules.LEAST_NORMAL)
 
 
 @triton.jit
@@ -30,18 +32,17 @@ def compare(
 ) -> None:
     """Stores d(chi2) / d(model) in `weights`, unless the whole tile is masked.
 
-    `sums` gets the tile's chi-square (NaN for a bad ierr or background), d(chi2) / d(background) and largest ierr.
+    `sums` gets the tile's chi-square (NaN if the image must be redone), d(chi2) / d(background) and largest ierr.
     """
     image, top, left = _own_tile(config, args)
     y, x, is_pixel = pixels(config, args, top, left)
-    ierr, background = read(ierrs, image, y, x, is_pixel).to(tl.float32), tl.load(backgrounds + image)
+    exact_ierr, background = _widened(read(ierrs, image, y, x, is_pixel)), tl.load(backgrounds + image)
+    ierr, is_in_range = exact_ierr.to(tl.float32), (exact_ierr == 0) | (exact_ierr >= LEAST_NORMAL)
     chi2, d_background = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
-    is_valid, max_ierr = (tl.min((ierr >= 0).to(tl.int32)) == 1) & (tl.abs(background) < INFINITY), tl.max(ierr)
+    is_valid, max_ierr = (tl.min(is_in_range.to(tl.int32)) == 1) & (tl.abs(background) < INFINITY), tl.max(ierr)
     if max_ierr > 0:
         model = _draw(config, args, table, image, top, left)
-        signal = read(data, image, y, x, is_pixel)
-        fits_float32: tl.constexpr = signal.dtype.primitive_bitwidth <= 16 or signal.dtype == tl.float32
-        signal = signal.to(tl.float32 if fits_float32 else tl.float64)
+        signal = _widened(read(data, image, y, x, is_pixel))
         residual = tl.where(ierr == 0, 0.0, ierr * ((signal - background.to(signal.dtype)).to(tl.float32) - model))
         d_model = residual * ierr * -2
         tl.store(weights + (image * args.height + y) * args.width + x, d_model, is_pixel)
@@ -72,6 +73,12 @@ def read(source: tl.tuple, image: tl.tensor, y: tl.tensor, x: tl.tensor, is_pixe
 @triton.jit
 def tile_counts(config: Config, args: Args) -> tl.tuple:
     return (args.height + config.rows - 1) // config.rows, (args.width + config.columns - 1) // config.columns
+
+
+@triton.jit
+def _widened(values: tl.tensor) -> tl.tensor:
+    fits_float32: tl.constexpr = values.dtype.primitive_bitwidth <= 16 or values.dtype == tl.float32
+    return values.to(tl.float32 if fits_float32 else tl.float64)
 
 
 @triton.jit
@@ -107,7 +114,7 @@ def _add_gaussian(
     number = extent.first
     while number < extent.end:
         columns = columns_of(args, extent, gaussian, number, left + tl.arange(0, config.columns))
-        z2, value, is_inside = values(config, args, columns, top - extent.whole_y + tl.arange(0, config.rows))
+        z2, value, is_inside = values(config, args, columns, top - extent.whole_y)
         # The mean over the sub-pixel is value * (1 + excess), where excess is a quadratic in z2.
         constant = (columns.h11 * (columns.z1 * columns.z1 - 1) - columns.h22).to(config.compute)[None, :]
         linear = (columns.z1 * (columns.h12 * (1 / BINARY))).to(config.compute)[None, :]

@@ -49,7 +49,9 @@ class Columns(NamedTuple):
     """
 
     z1: tl.tensor
-    z2_at_centre: tl.tensor
+    ridge: tl.tensor
+    ridge_low: tl.tensor
+    """z2 is 0 at ridge + ridge_low rows from the centre. Far along a thin Gaussian, one float32 is too coarse."""
     z2_per_row: tl.tensor
     h11: tl.tensor
     h12: tl.tensor
@@ -60,11 +62,14 @@ class Columns(NamedTuple):
 def columns_of(args: Args, extent: Extent, gaussian: Gaussian, number: tl.tensor, x: tl.tensor) -> Columns:
     sample = args.samples + 4 * number
     # The centre's whole part is subtracted in integers, so coordinates may be large.
-    dx = (x - extent.whole_x).to(tl.float32) - (gaussian.fraction_x - tl.load(sample))
+    whole_dx, fraction_x = (x - extent.whole_x).to(tl.float32), gaussian.fraction_x - tl.load(sample)
     fraction_y, laplacian = gaussian.fraction_y - tl.load(sample + 1), tl.load(sample + 2)
     a, b, c = gaussian.inv_sigma_x, -gaussian.slope * gaussian.inv_sigma_y, gaussian.inv_sigma_y
     h11, h12, h22 = laplacian * a * a, 2 * laplacian * a * b, laplacian * (b * b + c * c)
-    return Columns(a * dx, (b * dx - c * fraction_y) * BINARY, c * BINARY, h11, h12, h22)
+    slope = tl.broadcast_to(gaussian.slope, x.shape)
+    ridge = tl.floor(slope * whole_dx)
+    ridge_low = tl.fma(slope, whole_dx, -ridge) + gaussian.slope_low * whole_dx + (fraction_y - slope * fraction_x)
+    return Columns(a * (whole_dx - fraction_x), ridge, ridge_low, c * BINARY, h11, h12, h22)
 
 
 @triton.jit
@@ -75,9 +80,10 @@ def sample_weight(args: Args, extent: Extent, gaussian: Gaussian, number: tl.ten
 
 
 @triton.jit
-def values(config: Config, args: Args, columns: Columns, dy: tl.tensor) -> tl.tuple:
-    """For rows `dy` from the centre: BINARY * z2, the Gaussian's value, and whether that is within the cutoff."""
-    z2 = dy.to(tl.float32)[:, None] * columns.z2_per_row + columns.z2_at_centre[None, :]
+def values(config: Config, args: Args, columns: Columns, top: tl.tensor) -> tl.tuple:
+    """For a tile `top` rows from the centre: BINARY * z2, the Gaussian, and whether that is within the cutoff."""
+    z2_at_top = ((top.to(tl.float32) - columns.ridge) - columns.ridge_low) * columns.z2_per_row
+    z2 = tl.arange(0, config.rows).to(tl.float32)[:, None] * columns.z2_per_row + z2_at_top[None, :]
     narrow_z2, z1_exponent = z2.to(config.compute), (columns.z1 * columns.z1 * -(BINARY * BINARY)).to(config.compute)
     exponent = fused(config, -narrow_z2, narrow_z2, z1_exponent[None, :])
     if config.packs_pairs:

@@ -47,6 +47,8 @@ class Gaussian(NamedTuple):
     fraction_y: tl.tensor
     inv_sigma_x: tl.tensor
     slope: tl.tensor
+    slope_low: tl.tensor
+    """What rounding the slope to float32 left out."""
     inv_sigma_y: tl.tensor
     unit_peak: tl.tensor
     peak: tl.tensor
@@ -93,8 +95,9 @@ def prepare(
     left, right, whole_x = _span(x, reach * sigma_x + margin, width, is_valid)
     top, bottom, whole_y = _span(y, reach * tl.sqrt(yy) + margin, height, is_valid)
     integers = (left, right, top, bottom, whole_x, whole_y, first, finer, end)
-    unit_peak = inv_area / TWO_PI
-    shape = (x - whole_x, y - whole_y, 1 / sigma_x, xy / xx, sigma_x * inv_area, unit_peak, flux * unit_peak)
+    unit_peak, slope = inv_area / TWO_PI, xy / xx
+    slope_low = slope - slope.to(tl.float32)
+    shape = (x - whole_x, y - whole_y, 1 / sigma_x, slope, slope_low, sigma_x * inv_area, unit_peak, flux * unit_peak)
     _store_fields(table.integers + at, table.count, integers)
     _store_fields(table.floats + at, table.count, shape + (weight, d_xx, d_xy, d_yy))  # noqa: RUF005
 
@@ -106,7 +109,7 @@ def extent_at(table: Table, at: tl.tensor) -> Extent:
 
 @triton.jit
 def gaussian_at(table: Table, at: tl.tensor) -> Gaussian:
-    return Gaussian(*_load_fields(table.floats + at, table.count, 11))
+    return Gaussian(*_load_fields(table.floats + at, table.count, 12))
 
 
 @triton.jit

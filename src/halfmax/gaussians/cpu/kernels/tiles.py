@@ -47,7 +47,9 @@ def _fetch_weights(config: Config, args: Args, image: Image, band: int, strip: i
     """Returns how many rows are left once the masked ones at either end are dropped."""
     piece, top = band * args.strips + strip, band * BAND_ROWS
     weights = image.weights + piece * args.piece_bytes
-    _read(config, args, image, WEIGHTS_SOURCE, strip, top, rows, weights)
+    has_underflow = _read(config, args, image, WEIGHTS_SOURCE, strip, top, rows, weights)
+    if has_underflow:
+        write_word(image.redo_flag, 1)
     _clear(config, weights + 4 * config.width * rows, BLOCK_ROWS - 1)
     first, end = 0, rows
     while first < end and _is_masked(config, weights, first):
@@ -93,14 +95,14 @@ def _deliver(config: Config, args: Args, image: Image, strip: int, top: int, row
 
 
 @kernel
-def _read(config: Config, args: Args, image: Image, which: int, strip: int, top: int, rows: int, to: int) -> None:
-    """Copy a piece of the weights, or of the data minus the background, to the address `to`."""
+def _read(config: Config, args: Args, image: Image, which: int, strip: int, top: int, rows: int, to: int) -> int:
+    """Call `read_piece` on a piece of the weights, or of the data minus the background."""
     source, left, is_data = source_at(image.sources, which), strip * config.width, which == DATA_SOURCE
     start = (image.operands.data if is_data else image.operands.weights) + image.number * source.image_stride
     corner = start + top * source.row_stride + left * source.column_stride
     columns = min(config.width, args.width - left)
     offset = image.operands.background + 8 * image.number if is_data else 0
-    call_address(source.reader, corner, source.row_stride, source.column_stride, rows, columns, offset, to)
+    return call_address(source.reader, corner, source.row_stride, source.column_stride, rows, columns, offset, to)
 
 
 @kernel
