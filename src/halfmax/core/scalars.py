@@ -15,6 +15,9 @@ LN2_LOW = 1.4286068203094172321e-6
 ORDINARY = 2.0**60
 """A temperature, alpha or beta within this factor of 1 is safe in float32, even with subnormals flushed to zero."""
 
+ROW_TEMPERATURE_LIMIT = 2.0**100
+"""In float32 arithmetic, the temperature of a single row is held within this factor of 1."""
+
 NEAR_ZERO = 10.0
 """A row whose maximum is within this many steps of 0 needs no offset. Farther out, every element that matters is
 within a factor of 2 of the offset, so subtracting the offset is exact."""
@@ -34,6 +37,8 @@ class Scalars(NamedTuple):
     """label_smoothing / classes: the share that every class gets."""
     z_loss: float = 0.0
     ignore_index: int = -100
+    scale: float = 1.0
+    """Multiplies attention's scores."""
     top_k: float = 0.0
     """A whole number, or 0 for no limit."""
     top_p: float = 1.0
@@ -47,7 +52,7 @@ class Scalars(NamedTuple):
         return tuple([_NAMES[place] for place in range(len(_NAMES)) if self[place] != DEFAULT_SCALARS[place]])
 
     def need_float64(self) -> bool:
-        factors = (self.temperature, self.alpha, self.beta)
+        factors = (self.temperature, self.alpha, self.beta, self.scale)
         return not all([each == 0 or 1 / ORDINARY <= abs(each) <= ORDINARY for each in factors])
 
 
