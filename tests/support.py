@@ -1,13 +1,18 @@
 """What the tests share. Each new mix of op, format, tiling and options compiles a kernel, so mixes are chosen."""
 
 import ctypes
+import io
 import mmap
 import os
+import runpy
 import subprocess
 import sys
 import textwrap
+from contextlib import redirect_stderr, redirect_stdout
+from unittest import mock
 
 import numpy as np
+import pytest
 
 import halfmax as hm
 from halfmax.core.formats import format_of
@@ -82,8 +87,21 @@ def run_python(source, **environment):
     return _run(["-c", textwrap.dedent(source)], 0, environment).stdout.strip()
 
 
+def call_command(*words, status=0):
+    """Run `halfmax` with these words in this process, which saves a second, and check its exit status."""
+    with (
+        mock.patch("sys.argv", ["halfmax", *map(str, words)]),
+        redirect_stdout(io.StringIO()) as out,
+        redirect_stderr(io.StringIO()) as errors,
+        pytest.raises(SystemExit) as stopped,
+    ):
+        runpy.run_module("halfmax", run_name="__main__")
+    assert stopped.value.code == status, errors.getvalue()
+    return subprocess.CompletedProcess(words, status, out.getvalue(), errors.getvalue())
+
+
 def run_command(*words, status=0, **environment):
-    """Run `halfmax` with these words, and check its exit status."""
+    """The same in a new interpreter."""
     return _run(["-m", "halfmax", *map(str, words)], status, environment)
 
 

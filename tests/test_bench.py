@@ -2,10 +2,17 @@ import json
 
 import numpy as np
 import pytest
-from support import FORMATS, logits, run_command
+from support import call_command, logits, run_command
 
-from halfmax.cli.bench import cells, ops, peers, workloads
+from halfmax.cli.bench import cells, ops, peers, timing, workloads
 from halfmax.core.formats import FLOAT16, FLOAT32
+
+
+@pytest.fixture(autouse=True)
+def brief_timings(monkeypatch, threads):
+    """No test here looks at a time. `threads` restores PyTorch's count, which the benchmark sets."""
+    monkeypatch.setattr(timing, "SECONDS_PER_TURN", 1e-4)
+    monkeypatch.setattr(timing, "_wait_for_quiet", lambda: None)
 
 
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp", "softmax_backward", "log_softmax_backward"])
@@ -46,18 +53,28 @@ def test_fresh_shapes_follow_the_seed():
 
 def test_own_logits_as_json_and_a_plot(tmp_path):
     np.save(tmp_path / "logits.npy", np.asfortranarray(logits((2, 9, 301), "float32", 3, -100)))
-    options = ["--op", "softmax,logsumexp", "--peer", "scipy", "--json", "--plot", tmp_path / "plot.png"]
-    done = run_command("bench", "--input", tmp_path / "logits.npy", *options)
+    options = [
+        "--op",
+        "softmax,logsumexp",
+        "--dtype",
+        "bfloat16,float32",
+        "--peer",
+        "scipy",
+        "--json",
+        "--plot",
+        tmp_path / "plot.png",
+    ]
+    done = call_command("bench", "--input", tmp_path / "logits.npy", *options)
     report = json.loads(done.stdout)
     assert [(cell["format"], cell["shape"]) for cell in report["cells"]] == [
-        (each, [2, 9, 301]) for each in FORMATS
+        (each, [2, 9, 301]) for each in ("bfloat16", "float32")
     ] * 2
-    assert [each["cells"] for each in report["summary"]] == [3, 2, 2]
+    assert [each["cells"] for each in report["summary"]] == [1, 2]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_table():
-    done = run_command("bench", "--shape", "19x301", "--op", "softmax", "--dtype", "float16", "--peer", "scipy")
+    done = call_command("bench", "--shape", "19x301", "--op", "softmax", "--dtype", "float16", "--peer", "scipy")
     assert done.stdout.splitlines()[3].split()[:2] == ["19x301", "float16"]
     assert "16-bit: " in done.stdout
 
@@ -74,7 +91,7 @@ def test_the_table():
     ],
 )
 def test_bad_options_get_one_line(arguments, message):
-    done = run_command("bench", *arguments, status=2)
+    done = call_command("bench", *arguments, status=2)
     assert message in done.stderr and len(done.stderr.splitlines()) == 1
 
 

@@ -2,11 +2,11 @@ import re
 
 import numpy as np
 import pytest
-from support import run_command
+from support import call_command
 
 import halfmax as hm
 from halfmax.cli.driver import commands, launches, stream
-from halfmax.core.formats import FLOAT16, FLOAT64
+from halfmax.core.formats import FLOAT16, FLOAT32, FLOAT64
 
 MIOPEN_CASE = "softmaxfp16 -n 128 -c 1 -H 1 -W 1500 -F 2 -a 2 -m 0 -A 1.000000 -B 0.000000"
 SMALL = "-n 3 -c 21 -H 5 -W 7"
@@ -17,19 +17,19 @@ def verdicts(words, accumulate=None):
 
 
 def test_the_miopen_case_verifies_and_its_old_kernel_fails():
-    lines = run_command("driver", *MIOPEN_CASE.split(), "-t", 1, "--wall", 1).stdout.splitlines()
+    lines = call_command("driver", *MIOPEN_CASE.split(), "-t", 1, "--wall", 1).stdout.splitlines()
     assert [re.sub(r"\d+\.\d{6} ms", "T", line) for line in lines] == [
         "PRNG seed: 12345678",
         "Wall-clock Time Backward Softmax Elapsed: T",
         "CPU Kernel Time Backward Softmax Elapsed: T",
         "Backward Softmax Verifies on CPU (err=0.000042)",
     ]
-    old = run_command("driver", *MIOPEN_CASE.split(), "--accumulate", "float16", status=1)
+    old = call_command("driver", *MIOPEN_CASE.split(), "--accumulate", "float16", status=1)
     assert "Backward Softmax FAILED: 0.0001" in old.stdout
 
 
 def test_the_emulated_kernel_passes_with_a_wide_sum():
-    assert verdicts(MIOPEN_CASE, hm.formats.FLOAT32)[0].outside_bound == 0
+    assert verdicts(MIOPEN_CASE, FLOAT32)[0].outside_bound == 0
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_log_is_replayed_once_for_each_distinct_call(tmp_path):
         f"MIOpen(HIP): Command [LogCmdSoftmax] ./bin/MIOpenDriver {MIOPEN_CASE.replace('1.000000', '1')}",
     ]
     (tmp_path / "log").write_bytes("\r\n".join(lines).encode() + b"\r\ncaf\xe9\r\n")
-    printed = run_command("driver", "--log", tmp_path / "log", "-t", 1).stdout
+    printed = call_command("driver", "--log", tmp_path / "log", "-t", 1).stdout
     assert printed.count("Verifies") == printed.count("Kernel Time") == 2
     assert printed.endswith("Distinct calls: 2; failed: 0\n")
 
@@ -113,5 +113,5 @@ def test_a_log_that_cannot_be_replayed(tmp_path, content, message):
     ],
 )
 def test_bad_words_get_one_line(words, message):
-    done = run_command("driver", *words.split(), status=2)
+    done = call_command("driver", *words.split(), status=2)
     assert message in done.stderr and len(done.stderr.splitlines()) == 1 and not done.stdout

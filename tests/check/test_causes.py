@@ -10,6 +10,11 @@ from halfmax.verify.checking.verdict import FIXES
 WIDTHS = [1, 2, 3, 4, 5, 8, 13, 16, 17, 33, 48, 96, 129, 256, 1000, 1025, 2000, 4097]
 
 
+def try_fewer_lanes(monkeypatch):
+    """Looking for a narrow sum at every lane count up to 1024 takes almost half of a check's time."""
+    monkeypatch.setattr("halfmax.verify.checking.probes.accumulator.MAX_LANES", 64)
+
+
 def rotated(entries):
     """Two ops for each kernel, with the ops and formats taken in turn."""
     for index, (causes, name, ops, formats, make) in enumerate(entries):
@@ -19,7 +24,9 @@ def rotated(entries):
 
 
 @pytest.mark.parametrize(("causes", "make", "op", "dtype", "seed"), list(rotated(FAULTY)))
-def test_a_fault_gets_its_cause_and_no_other(causes, make, op, dtype, seed):
+def test_a_fault_gets_its_cause_and_no_other(causes, make, op, dtype, seed, monkeypatch):
+    if "narrow-accumulator" not in causes:
+        try_fewer_lanes(monkeypatch)
     # A float16 sum hides behind a bfloat16 result until the row is long.
     long = [73728] if "narrow-accumulator" in causes and dtype == "bfloat16" else []
     verdict = hm.check(make(op), op, dtype, seed=seed, widths=WIDTHS + long)
@@ -27,7 +34,9 @@ def test_a_fault_gets_its_cause_and_no_other(causes, make, op, dtype, seed):
 
 
 @pytest.mark.parametrize(("causes", "make", "op", "dtype", "seed"), list(rotated(("", *s) for s in SOUND)))
-def test_a_sound_kernel_passes(causes, make, op, dtype, seed):
+def test_a_sound_kernel_passes(causes, make, op, dtype, seed, monkeypatch):
+    if seed % 4:
+        try_fewer_lanes(monkeypatch)
     verdict = hm.check(make(op), op, dtype, seed=seed, max_width=1100)
     assert verdict.ok, str(verdict)
 
@@ -36,7 +45,8 @@ ONE_OF_EACH = {causes: (formats[0], make) for causes, _, ops, formats, make in F
 
 
 @pytest.mark.parametrize("cause", FIXES)
-def test_a_fault_in_a_loss_gets_its_cause(cause):
+def test_a_fault_in_a_loss_gets_its_cause(cause, monkeypatch):
+    try_fewer_lanes(monkeypatch)
     dtype, make = ONE_OF_EACH[cause]
     op = "log_prob" if len(cause) % 3 == 0 else "cross_entropy"
     verdict = hm.check(make(op), op, dtype, widths=WIDTHS)

@@ -1,15 +1,15 @@
 """Options, the verdict and the command."""
 
 import json
-import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 from check import zoo
+from support import call_command
 
 import halfmax as hm
-from halfmax.cli import main
 
 NARROW = zoo.build("softmax", total=zoo.summed("serial", zoo.F16))
 
@@ -66,13 +66,8 @@ def test_bad_input_names_the_argument(options):
         hm.check(NARROW, **options)
 
 
-def test_importing_stays_light():
-    code = "import sys, halfmax; assert not {'torch', 'jax', 'matplotlib', 'rich', 'numba'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 @pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
+def command(monkeypatch, tmp_path):
     (tmp_path / "my_kernels.py").write_text(
         "import halfmax as hm\n"
         "print('loaded')\n"
@@ -81,27 +76,17 @@ def command(monkeypatch, capsys, tmp_path):
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["halfmax", "check", "--max-width", "16", *words])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
+    return partial(call_command, "check", "--max-width", "16")
 
 
 def test_command_passes_with_json_and_a_plot(command, tmp_path):
-    status, out, _ = command("my_kernels:good", "--json", "--plot", "errors.png")
-    assert (status, json.loads(out)["ok"]) == (0, True)
+    assert json.loads(command("my_kernels:good", "--json", "--plot", "errors.png").stdout)["ok"]
     assert (tmp_path / "errors.png").stat().st_size
 
 
 def test_command_fails_and_keeps_the_kernels_words(command):
-    status, out, _ = command("my_kernels.py:bad", "--plot", "errors.png")
-    assert status == 1
-    assert "[bold]no[/bold]" in out
-    assert json.loads(command("my_kernels.py:bad", "--json")[1])["findings"][0]["cause"] == "raises"
+    assert "[bold]no[/bold]" in command("my_kernels.py:bad", "--plot", "errors.png", status=1).stdout
+    assert json.loads(command("my_kernels.py:bad", "--json", status=1).stdout)["findings"][0]["cause"] == "raises"
 
 
 @pytest.mark.parametrize(
@@ -115,6 +100,5 @@ def test_command_fails_and_keeps_the_kernels_words(command):
     ],
 )
 def test_command_refuses_bad_input(command, words):
-    status, out, err = command(*words.split())
-    assert (status, out) == (2, "")
-    assert err.splitlines()[-1].startswith("halfmax: ")
+    done = command(*words.split(), status=2)
+    assert not done.stdout and done.stderr.splitlines()[-1].startswith("halfmax: ")

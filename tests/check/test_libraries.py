@@ -14,15 +14,6 @@ import halfmax as hm
 LOG2E = math.log2(math.e)
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """PyTorch's workers spin, which makes thousands of small calls crawl on a busy machine."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 def causes(kernel, *arguments, **options):
     return [each.cause for each in hm.check(kernel, *arguments, **options).findings]
 

@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-
-from halfmax.cli import main
+from support import call_command
 
 EXACT = np.linspace(0.1, 3, 12).reshape(3, 4)
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("exact.npy", EXACT)
     np.save("rounded.npy", EXACT.astype(bfloat16))
@@ -24,13 +23,9 @@ def run(tmp_path, monkeypatch, capsys):
     np.savez("bad.npz", **{"[bold]y": np.where(EXACT > 2.9, np.nan, EXACT)}, x=EXACT)
     np.savez("other.npz", x=EXACT.T, z=EXACT)
 
-    def run(command):
-        monkeypatch.setattr("sys.argv", ["halfmax", *shlex.split(command)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
 
-    return run
+def run(command, status=0):
+    return call_command(*shlex.split(command), status=status)
 
 
 @pytest.mark.parametrize(
@@ -47,21 +42,19 @@ def run(tmp_path, monkeypatch, capsys):
         ("rounded.npy good.npz --key x", 0),
     ],
 )
-def test_verdict(run, arguments, status):
-    code, out, _ = run(f"compare {arguments}")
-    assert code == status and ("MISMATCH:" if status else "OK:") in out
+def test_verdict(arguments, status):
+    assert ("MISMATCH:" if status else "OK:") in run(f"compare {arguments}", status).stdout
 
 
-def test_arrays_are_paired_by_name(run):
-    code, out, _ = run("compare bad.npz good.npz")
-    assert code == 1 and "[bold]y: MISMATCH" in out and "x: OK" in out and "1 of 2 arrays match" in out
+def test_arrays_are_paired_by_name():
+    out = run("compare bad.npz good.npz", 1).stdout
+    assert "[bold]y: MISMATCH" in out and "x: OK" in out and "1 of 2 arrays match" in out
 
 
-def test_compare_json(run):
-    code, out, _ = run("compare bad.npz good.npz --json")
-    document = json.loads(out, parse_constant=pytest.fail)
+def test_compare_json():
+    document = json.loads(run("compare bad.npz good.npz --json", 1).stdout, parse_constant=pytest.fail)
     first = document["arrays"][0]
-    assert (code, document["ok"], first["name"], first["max_ulp"]) == (1, False, "[bold]y", "inf")
+    assert (document["ok"], first["name"], first["max_ulp"]) == (False, "[bold]y", "inf")
     assert first["worst"][0]["index"] == [2, 3]
 
 
@@ -81,22 +74,16 @@ def test_compare_json(run):
         ("headroom exact.npy --plot exact.npy", "cannot plot"),
     ],
 )
-def test_bad_input_gets_one_line(run, command, message):
-    code, out, err = run(command)
-    assert (code, out, err.count("\n")) == (2, "", 1) and message in err
+def test_bad_input_gets_one_line(command, message):
+    done = run(command, 2)
+    assert (done.stdout, done.stderr.count("\n")) == ("", 1) and message in done.stderr
 
 
-def test_headroom(run):
+def test_headroom():
     np.save("$\\broken$.npy", [1e-9, 1.0, 500.0])
-    code, out, _ = run("headroom '$\\broken$.npy' --dtype float8_e4m3fn --json --plot plot.png")
+    out = run("headroom '$\\broken$.npy' --dtype float8_e4m3fn --json --plot plot.png").stdout
     report = json.loads(out)["arrays"][0]
-    assert (code, report["ok"], report["overflow"], report["vanish"], report["scale"]) == (
-        0,
-        False,
-        1,
-        1,
-        0.5,
-    )
+    assert (report["ok"], report["overflow"], report["vanish"], report["scale"]) == (False, 1, 1, 0.5)
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
-    assert "FITS float16" in run("headroom rounded.bin --file-dtype bfloat16")[1]
-    assert "[bold]y: FITS" in run("headroom good.npz")[1]
+    assert "FITS float16" in run("headroom rounded.bin --file-dtype bfloat16").stdout
+    assert "[bold]y: FITS" in run("headroom good.npz").stdout
