@@ -10,7 +10,7 @@ from torch import Tensor
 from halfmax.core.declaration import Request
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.derivatives import has_gradient_kernel, input_gradients
-from halfmax.frontends.torch import launch, operators, private
+from halfmax.frontends.torch import launch, onnx, operators, private
 
 
 def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> Sequence[Tensor]:
@@ -21,6 +21,8 @@ def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) ->
         if wants_gradient(inputs):
             return Eager.apply(Call(request, scalars), *inputs)
         return operators.compute(request, scalars, inputs)
+    if onnx.is_exporting():
+        return onnx.by_standard_operators(request, scalars, inputs)
     if _functions_fail():
         return _with_derivatives_of_the_formula(request, scalars, inputs)
     if private.are_transforms_active():
@@ -30,6 +32,8 @@ def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) ->
 
 def autograd_kernel(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> Sequence[Tensor]:
     """An operator's Autograd kernel, for compiled and exported graphs."""
+    if onnx.is_exporting():
+        return onnx.by_standard_operators(request, scalars, inputs)
     if any(map(private.has_tangent, inputs)):
         return _with_derivatives_of_the_formula(request, scalars, inputs)
     if wants_gradient(inputs):
@@ -142,12 +146,15 @@ class Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Tensor, ...]:
         request, scalars, plan = call.request, call.scalars, call.plan
-        results = (
-            launch.on_cpu(request, scalars, plan, inputs, None) if plan else operators.compute(request, scalars, inputs)
-        )
+        if plan:
+            results = launch.on_cpu(request, scalars, plan, inputs, None)
+        else:
+            needs = zip(request.op.inputs, ctx.needs_input_grad[1:], strict=True)
+            call = Call(request.keeping_for([each.name for each, is_wanted in needs if is_wanted]), scalars)
+            results = operators.compute(call.request, scalars, inputs)
         ctx.set_materialize_grads(False)
         _save(ctx, call, inputs, results)
-        return tuple(results)
+        return tuple(results[: len(request.results)])
 
     backward = staticmethod(_backward)
 
