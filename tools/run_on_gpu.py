@@ -1,4 +1,4 @@
-"""All that only a GPU can settle, in under ten minutes and with nothing installed: `python tools/run_on_gpu.py`.
+"""Runs every check that needs a GPU, in under ten minutes and with nothing installed: `python tools/run_on_gpu.py`.
 
 It runs tests/gpu, `check` on every op, the driver and the benchmarks, and writes what they print to one file.
 With --rehearse it needs no GPU, and runs every kind of step at tiny sizes in Triton's interpreter.
@@ -77,7 +77,7 @@ def benchmarks(rehearse):
         bench("the grid, backward", ROW_OPS[3:], "bfloat16"),
         bench("the losses", ["cross_entropy+backward", "log_prob_and_entropy"], "bfloat16", ["vocabulary", large[-2]]),
     ]
-    if (ROOT / "src/halfmax/gaussians").is_dir() and not rehearse:  # It has no sizes small enough to interpret.
+    if not rehearse:  # Its scenes are too large for the interpreter.
         steps.append(Step("Gaussians", f"{HALFMAX} bench --gaussians --device cuda"))
     return [
         *steps,

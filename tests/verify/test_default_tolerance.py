@@ -27,7 +27,7 @@ def matmul(dtype, draw="normal", shape=(64, 512, 64), accumulate=np.float32):
     rows, depth, columns = shape
     a, b = (DRAWS[draw](rng, (n, depth)).astype(dtype).astype(np.float32) for n in (rows, columns))
     total = np.stack([np.cumsum((row * b).astype(accumulate), axis=-1)[:, -1] for row in a])
-    return total, a.astype(float) @ b.T.astype(float)
+    return total, np.einsum("ik,jk->ij", a, b, dtype=float)  # BLAS's threads crawl when the cores are taken.
 
 
 def softmax(length, spread):

@@ -37,14 +37,14 @@ class Options(NamedTuple):
     compute: str
 
     @property
-    def least_variance(self) -> float:
+    def min_variance(self) -> float:
         """Slightly below the documented limit, so that rounding a covariance to float32 does not cross it."""
-        return rules.LEAST_SIGMA[self.pixel] ** 2 * (1 - 1e-4)
+        return rules.MIN_SIGMA[self.pixel] ** 2 * (1 - 1e-4)
 
     @property
     def reach(self) -> float:
         """The kernels' cutoff: a little wider, so that rounding keeps a pixel that is exactly on it."""
-        return min(self.cutoff, rules.FARTHEST_CUTOFF) * (1 + 2.0**-19)
+        return min(self.cutoff, rules.MAX_CUTOFF) * (1 + 2.0**-19)
 
 
 class Problem(NamedTuple):
@@ -79,8 +79,8 @@ class Problem(NamedTuple):
 
 
 def checked_options(pixel: Any, cutoff: Any, compute: Any) -> Options:
-    if not isinstance(pixel, str) or pixel not in rules.LEAST_SIGMA:
-        raise ValueError(f"pixel is {pixel!r}; accepted: {', '.join(map(repr, rules.LEAST_SIGMA))}")
+    if not isinstance(pixel, str) or pixel not in rules.MIN_SIGMA:
+        raise ValueError(f"pixel is {pixel!r}; accepted: {', '.join(map(repr, rules.MIN_SIGMA))}")
     sigmas = real_number(cutoff, "cutoff")
     if not sigmas > 0:
         raise ValueError(f"cutoff is {cutoff!r}; it must be a positive number of sigmas")
@@ -168,7 +168,7 @@ def _leading_shape(shapes: Mapping[str, Shape]) -> Shape:
     return whole
 
 
-def explain(problem: Problem) -> NoReturn:
+def raise_bad_value(problem: Problem) -> NoReturn:
     """Raise the error that names a bad value. The kernels only set a flag when they meet one, which is much cheaper."""
     check_values(problem.on_host())
     raise ValueError("chi-square or its gradient is too large for float64; check the units of flux and ierr")
@@ -186,8 +186,8 @@ def check_values(problem: Problem) -> None:
     _require(problem, "cov", major <= rules.MAX_SIGMA**2, f"have a major-axis sigma of at most {rules.MAX_SIGMA:g}")
     asymmetry = cov[..., 0, 1] - cov[..., 1, 0]
     _require(problem, "cov", asymmetry**2 <= rules.MAX_ASYMMETRY**2 * xx * yy, "be symmetric")
-    least = f"have a minor-axis sigma of at least {rules.LEAST_SIGMA[problem.options.pixel]} pixels"
-    _require(problem, "cov", determinant / major >= problem.options.least_variance, least)
+    least = f"have a minor-axis sigma of at least {rules.MIN_SIGMA[problem.options.pixel]} pixels"
+    _require(problem, "cov", determinant / major >= problem.options.min_variance, least)
     if problem.data is None:
         return
     ierr, data = problem.ierr.astype(np.float64), problem.data.astype(np.float64)

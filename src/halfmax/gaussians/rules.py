@@ -8,26 +8,27 @@ import numpy as np
 LEVELS = (1, 2, 4, 8)
 """A narrow Gaussian is averaged over this many sub-pixels a side."""
 FADED, RESOLVED = 0.75**2, 0.85**2
-"""Variances, in squared sub-pixels. Between them, a level is blended with the next finer one for smoothness."""
+"""Variances, in squared sub-pixels. A level serves from RESOLVED up, and the next finer one from FADED down. In
+between the two are blended, so that the model is smooth."""
 
-LEAST_SIGMA = {"integrated": 0.1, "point": 0.01}
+MIN_SIGMA = {"integrated": 0.1, "point": 0.01}
 MAX_SIGMA = 1e9
 MAX_ASYMMETRY = 0.05
-"""Of a covariance, in units of sigma_x * sigma_y: room for rounding and for a finite difference of one entry."""
+"""The limit on |cov[0, 1] - cov[1, 0]| / (sigma_x * sigma_y). It allows for rounding and for finite differences."""
 
 SAFE_SMALL, SAFE_LARGE = 2.0**-90, 2.0**100
 """Between these, float32 sums over an image neither overflow nor lose much to the flush at 2**-126."""
-LEAST_NORMAL = 2.0**-126
+MIN_NORMAL = 2.0**-126
 """The kernels would take a smaller `ierr` for 0, which masks, so an image that has one is computed again."""
 
-FARTHEST_CUTOFF = 13.0
+MAX_CUTOFF = 13.0
 """Farther out, a Gaussian of unit height is too small for float32."""
-BINARY = math.sqrt(math.log2(math.e) / 2)
-"""exp(-z**2 / 2) is 2 ** -(BINARY * z)**2."""
+BASE_2 = math.sqrt(math.log2(math.e) / 2)
+"""exp(-z**2 / 2) is 2 ** -(BASE_2 * z)**2."""
 
 
 def is_safe_amplitude(peak: Any) -> Any:
-    """Whether float32 can draw a Gaussian with this central value. Like the next, it takes arrays or numbers."""
+    """Whether float32 can draw a Gaussian with this central value. It takes arrays or numbers."""
     return (peak == 0) | ((abs(peak) > 1 / SAFE_LARGE) & (abs(peak) < SAFE_LARGE))
 
 

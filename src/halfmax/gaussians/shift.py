@@ -13,7 +13,7 @@ from halfmax.verify.arrays import as_numpy
 
 STEP = 0.01
 """A finite difference changes no mean or covariance by more than this fraction of its Gaussian's size."""
-LEAST_EIGENVALUE = 1e-8
+MIN_EIGENVALUE = 1e-8
 """Smaller eigenvalues of the normalised Fisher matrix are lost in float32's rounding, and count as 0."""
 
 _COMPUTES = ("float32", "float16")
@@ -22,7 +22,7 @@ _NAMES = ("flux", "mean", "cov", "background")
 
 class Shift(NamedTuple):
     bound: Any
-    """For each image: the model's rounding moves no parameter of any fit by more sigmas than this."""
+    """For each image, the most sigmas by which rounding the model to float16 can move any parameter of any fit."""
     parameters: Array | None
     """For each parameter in `jacobian`: its signed shift in sigmas, in a fit to all the images at once."""
 
@@ -69,7 +69,7 @@ def half_precision_shift(
 
 
 def _wide_render(flux: Array, *others: Any, **options: Any) -> Array:
-    """`render` in float64, by way of a total flux near 1, so that any units fit float32."""
+    """`render` with a float64 result. The total flux is scaled to about 1 meanwhile, so that any units fit float32."""
     unit = np.ldexp(0.5, np.frexp(abs(flux).sum(-1, keepdims=True))[1])
     return as_numpy(render(flux / unit, *others, **options), "a result") * unit[..., None]
 
@@ -125,7 +125,7 @@ def _inverse(information: Array) -> Array:
     if not scales.all():
         raise ValueError(f"parameter {np.argmin(scales)} of the jacobian changes no pixel that counts; leave it out")
     values, vectors = np.linalg.eigh(information / np.outer(scales, scales))
-    if (values < LEAST_EIGENVALUE).any():
+    if (values < MIN_EIGENVALUE).any():
         culprits = np.flatnonzero(abs(vectors[:, 0]) > 0.1 * abs(vectors[:, 0]).max()).tolist()
         raise ValueError(f"the data cannot tell parameters {culprits} of the jacobian apart; leave one of them out")
     return (vectors / values) @ vectors.T / np.outer(scales, scales)

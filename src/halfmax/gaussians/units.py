@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from halfmax.gaussians import rules
-from halfmax.gaussians.problem import Problem, explain
+from halfmax.gaussians.problem import Problem, raise_bad_value
 
 FLUX_BOOST = 2.0**90
 """The total flux of a rescaled image. It is large to leave room below it for faint and very wide Gaussians."""
@@ -42,7 +42,7 @@ def chi2(backend: Backend, problem: Problem) -> Sequence[Any]:
         gradients = _wide_gradients(backend, images, d_model, unit)
         results = (residual * residual).sum((1, 2)), *gradients, d_model.sum((1, 2)) * unit
         if (ierr < 0).any() or not all(xp.isfinite(each).all() for each in (*results, images.background)):
-            explain(problem)
+            raise_bad_value(problem)
         return results
 
     *results, redo = backend.chi2(problem)
@@ -71,6 +71,7 @@ def _redone(results: Sequence[Any], redo: Any, problem: Problem, compute: Callab
 
 
 def _wide_model(backend: Backend, problem: Problem) -> Any:
+    """The model in float64, drawn with its fluxes scaled into float32's range."""
     unit = _unit(problem.xp, problem.flux[:, None])
     model, _ = backend.render(problem._replace(flux=problem.flux / unit[:, None] * FLUX_BOOST))
     return problem.xp.asarray(model, dtype=problem.xp.float64) / FLUX_BOOST * unit[:, None, None]

@@ -125,10 +125,10 @@ def headroom(x: Any, dtype: Any = "float16") -> Headroom:
         if not magnitude.size:
             continue
         binades.update(count_binades(magnitude))
-        peak = magnitude.max()
-        smallest, largest = min(smallest, magnitude.min()), max(largest, peak)
+        chunk_max = magnitude.max()
+        smallest, largest = min(smallest, magnitude.min()), max(largest, chunk_max)
         # A running mean of means, because a plain sum of large float64 values could overflow.
-        mean += float((magnitude / peak).mean() * peak - mean) * (magnitude.size / binades.total())
+        mean += float((magnitude / chunk_max).mean() * chunk_max - mean) * (magnitude.size / binades.total())
 
     fit = _fit(values, format, 0)
     exponent = _best_exponent(smallest, largest, format) if fit.subnormal or not fit.ok else 0

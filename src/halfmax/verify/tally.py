@@ -15,7 +15,7 @@ WORST_KEPT = 5
 
 
 class Suspect(NamedTuple):
-    """An element that may be among the worst. Suspects sort worst last."""
+    """A candidate for the report's worst elements. These tuples sort from the mildest to the worst."""
 
     fails: bool
     severity: float
@@ -88,7 +88,7 @@ class Tally:
         if failing.size and self.find_cancellation:
             self.cancellation = self.cancellation or self.find_cancellation()
             excused = error[failing] <= self.cancellation.floor + self.tolerance.ulps * ulp[failing]
-            # An exact zero has no digits to lose, so noise in its place costs nothing.
+            # Where the expected value is 0 any noise is a relative error of 1, so leave those out of the budget.
             self.excused_error += float(relative[failing[excused & (wanted[failing] != 0)]].sum())
             self.excused += int(np.count_nonzero(excused))
             failing = failing[~excused]

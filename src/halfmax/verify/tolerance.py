@@ -103,7 +103,7 @@ def cancellation_in(expected: Array, format: Format) -> Cancellation:
     else:
         # One sign only. A ReLU's outputs still need a floor, but it must not hide small probabilities.
         scale = _lower_quartile(expected)
-    # The first term is for bad luck: even a small array may hold a sum that cancels completely.
+    # The budget's first term allows for a sum that cancels completely, which even a small array may hold.
     return Cancellation(floor=noise * scale, budget=min(nonzero / 32, 2) + noise * nonzero)
 
 

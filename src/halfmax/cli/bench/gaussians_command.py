@@ -78,10 +78,11 @@ def races(scene: Scene, seed: int, gpu: Any) -> Iterator[Race]:
         pairs = zip((as_numpy(each[:judged], "a gradient") for each in gradients(compute)), expected, strict=True)
         return all(abs(found - exact).max() <= TOLERANCES[compute] * abs(exact).max() for found, exact in pairs)
 
-    jax = {"jax": _jax(arrays)} if gpu is None and "jax" in installed_peers() else {}
-    for compute, peers in [("float32", jax), ("float16", {"float32": partial(gradients, "float32")})]:
-        case = f"{scene.images:,} x {scene.name}"
-        yield Race(compute, case, partial(gradients, compute), peers, partial(is_accurate, compute))
+    case = f"{scene.images:,} x {scene.name}"
+    single, half = partial(gradients, "float32"), partial(gradients, "float16")
+    peers = {"jax": _jax(arrays)} if gpu is None and "jax" in installed_peers() else {}
+    yield Race("float32", case, single, peers, partial(is_accurate, "float32"))
+    yield Race("float16", case, half, {"float32": single}, partial(is_accurate, "float16"))
 
 
 def _jax(arrays: tuple[Array, ...]) -> Callable[[], Any]:

@@ -70,7 +70,7 @@ def _through_autograd(forward: Op) -> Op:
     return Op(forward.ours, forward.in_torch, forward.in_numpy_style, reference, _with_upstream, with_gradient=True)
 
 
-# The losses as users write them: in the logits' own format, which is the fastest.
+# The peers' losses, as users write them. They compute in the logits' own format, which is fastest.
 
 
 def _torch_cross_entropy(functional: Any, x: Any, target: Any, axis: int) -> Any:

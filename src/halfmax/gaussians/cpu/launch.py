@@ -21,7 +21,7 @@ from halfmax.core.memory import require_memory
 from halfmax.gaussians import rules
 from halfmax.gaussians.cpu import layout
 from halfmax.gaussians.cpu.layout import CHI2, GRADIENTS, PREPARE, PULL_BACK, RENDER, TILES, Args, Operands
-from halfmax.gaussians.problem import Options, Problem, explain
+from halfmax.gaussians.problem import Options, Problem, raise_bad_value
 
 # These affect only speed. Work is counted in evaluations of one Gaussian at one pixel.
 WORK_PER_PIXEL, WORK_PER_GAUSSIAN = 2, 300
@@ -72,7 +72,7 @@ class Cpu(NamedTuple):
         for first_image, plan in launches:
             self.run(plan, struct.pack("q", first_image) + b"".join(described), *arrays.values(), workspaces)
         if flags[0]:
-            explain(problem)
+            raise_bad_value(problem)
         return flags[1:]
 
 
@@ -148,7 +148,7 @@ def _args(target: Target, mode: int, options: Options, shape: tuple[int, ...], w
         workspace_bytes=weights_at + kept_pieces * piece_bytes,
         integrates=options.pixel == "integrated",
         reach=options.reach,
-        least_variance=options.least_variance,
+        min_variance=options.min_variance,
     )
 
 

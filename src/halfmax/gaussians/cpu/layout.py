@@ -8,7 +8,7 @@ only on the image's shape and no float32 sum crosses tiles, so results do not de
 from typing import NamedTuple
 
 BAND_ROWS = 128
-"""Limits how many float32 additions one lane does in sequence, and so their rounding error."""
+"""A band's height. It limits the serial float32 additions in one lane, and so their rounding error."""
 BLOCK_ROWS = 2
 """The rows that the inner loops take at once. Pieces are padded, so that a block can start at their last row."""
 MAX_TILE_COLUMNS = 2048
@@ -41,7 +41,7 @@ class Args(NamedTuple):
     workspace_bytes: int
     integrates: int
     reach: float
-    least_variance: float
+    min_variance: float
     steps: int = 0
     units_per_image: int = 1
     uses_scratch: int = 1
@@ -61,7 +61,7 @@ class Operands(NamedTuple):
     origin: int
     background: int
     data: int
-    """As its `Source` describes, like `weights`."""
+    """This and `weights` may have any dtype and strides, which a `Source` gives."""
     weights: int
     value: int
     d_flux: int
@@ -92,7 +92,7 @@ class Box(NamedTuple):
 
 
 class Gaussian(NamedTuple):
-    """Whitened: with d = pixel - (x, y), the exponent is -(z1**2 + z2**2) / 2.
+    """In whitened form: with d = pixel - (x, y), the exponent is -(z1**2 + z2**2) / 2.
 
     Here z1 = inv_sigma_x * dx and z2 = inv_sigma_y * (dy - slope * dx), where sigma_y is that at a fixed x.
     """
@@ -106,7 +106,7 @@ class Gaussian(NamedTuple):
     """The central value at unit flux."""
     flux: float
     decay: float
-    """The second ratio of values a block apart, minus 1: expm1(-(BLOCK_ROWS * inv_sigma_y)**2)."""
+    """expm1(-(BLOCK_ROWS * inv_sigma_y)**2). The ratio of successive blocks' values changes by 1 + decay each time."""
 
 
 class Blend(NamedTuple):

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from halfmax.gaussians.gpu.model import pixels, read, store_record, tile_counts
-from halfmax.gaussians.gpu.profile import BINARY, Args, Columns, Config, columns_of, sample_weight, values
+from halfmax.gaussians.gpu.profile import BASE_2, Args, Columns, Config, columns_of, sample_weight, values
 from halfmax.gaussians.gpu.table import Extent, Table, extent_at, gaussian_at
 
 
@@ -62,7 +62,7 @@ def _power_sums(
     weights: tl.tuple,
     tile_sums: tl.tensor,
 ) -> tl.tuple:
-    """Down each column, the sums of the weights times the Gaussian times the powers of BINARY * z2."""
+    """Down each column, the sums of the weights times the Gaussian times the powers of BASE_2 * z2."""
     down, across = tile_counts(config, args)
     zeros = tl.full((config.columns,), 0, tl.float32)
     m0, m1, m2, m3, m4 = zeros, zeros, zeros, zeros, zeros
@@ -91,7 +91,7 @@ def _hermite_sums(columns: Columns, powers: tl.tuple) -> tl.tuple:
     p2 = p1 * p1 - 1
     p3 = p1 * (p2 - 2)
     p4 = p1 * p3 - 3 * p2
-    unit: tl.constexpr = 1 / BINARY
+    unit: tl.constexpr = 1 / BASE_2
     q0, q1, q2 = powers[0], powers[1] * unit, powers[2] * (unit * unit) - powers[0]
     q3 = powers[3] * (unit * unit * unit) - 3 * q1
     q4 = powers[4] * (unit * unit * unit * unit) - 6 * q2 - 3 * q0

@@ -12,7 +12,7 @@ from halfmax.gaussians import rules
 from halfmax.gaussians.gpu import gradient, model
 from halfmax.gaussians.gpu.profile import Args, Config, Constants
 from halfmax.gaussians.gpu.table import Extent, Gaussian, Table, prepare
-from halfmax.gaussians.problem import Problem, explain
+from halfmax.gaussians.problem import Problem, raise_bad_value
 
 TILE_ROWS = 16
 STAMP_COLUMNS = 16
@@ -46,7 +46,7 @@ def pull_back(problem: Problem, d_model: Tensor) -> tuple[Tensor, ...]:
 
 def _check(problem: Problem, fault: Tensor) -> None:
     if fault.item():  # This waits for the GPU, so it comes after every launch.
-        explain(problem)
+        raise_bad_value(problem)
 
 
 def _start(problem: Problem) -> tuple[Config, Args, Table, Tensor]:
@@ -60,9 +60,9 @@ def _start(problem: Problem) -> tuple[Config, Args, Table, Tensor]:
     integers = flux.new_empty((len(Extent._fields), flux.numel()), dtype=torch.int32)
     table = Table(integers, flux.new_empty((len(Gaussian._fields), flux.numel()), dtype=torch.float32), flux.numel())
     inputs = tuple(each.contiguous() for each in (flux, problem.mean, problem.cov, problem.origin))
-    limits = options.reach, options.least_variance, int(options.pixel == "integrated"), target.warp_size
+    limits = options.reach, options.min_variance, int(options.pixel == "integrated"), target.warp_size
     _launch(prepare, triton.cdiv(table.count, target.warp_size), table, inputs, fault, *sizes, *limits)
-    return config, Args(_samples(flux.device), *sizes, -((rules.BINARY * options.reach) ** 2)), table, fault
+    return config, Args(_samples(flux.device), *sizes, -((rules.BASE_2 * options.reach) ** 2)), table, fault
 
 
 def _gradients(problem: Problem, config: Config, args: Args, table: Table, weights: Tensor, sums: Any) -> Any:

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 
 from halfmax.gaussians import rules
-from halfmax.gaussians.gpu.profile import BINARY, Args, Config, columns_of, fused, sample_weight, values
+from halfmax.gaussians.gpu.profile import BASE_2, Args, Config, columns_of, fused, sample_weight, values
 from halfmax.gaussians.gpu.table import INFINITY, Table, extent_at, gaussian_at
 
 BOXES_AT_ONCE = tl.constexpr(64)
-LEAST_NORMAL = tl.constexpr(rules.LEAST_NORMAL)
+MIN_NORMAL = tl.constexpr(rules.MIN_NORMAL)
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def compare(
     image, top, left = _own_tile(config, args)
     y, x, is_pixel = pixels(config, args, top, left)
     exact_ierr, background = _widened(read(ierrs, image, y, x, is_pixel)), tl.load(backgrounds + image)
-    ierr, is_in_range = exact_ierr.to(tl.float32), (exact_ierr == 0) | (exact_ierr >= LEAST_NORMAL)
+    ierr, is_in_range = exact_ierr.to(tl.float32), (exact_ierr == 0) | (exact_ierr >= MIN_NORMAL)
     chi2, d_background = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
     is_valid, max_ierr = (tl.min(is_in_range.to(tl.int32)) == 1) & (tl.abs(background) < INFINITY), tl.max(ierr)
     if max_ierr > 0:
@@ -117,8 +117,8 @@ def _add_gaussian(
         z2, value, is_inside = values(config, args, columns, top - extent.whole_y)
         # The mean over the sub-pixel is value * (1 + excess), where excess is a quadratic in z2.
         constant = (columns.h11 * (columns.z1 * columns.z1 - 1) - columns.h22).to(config.compute)[None, :]
-        linear = (columns.z1 * (columns.h12 * (1 / BINARY))).to(config.compute)[None, :]
-        square, narrow_z2 = (columns.h22 * (1 / (BINARY * BINARY))).to(config.compute), z2.to(config.compute)
+        linear = (columns.z1 * (columns.h12 * (1 / BASE_2))).to(config.compute)[None, :]
+        square, narrow_z2 = (columns.h22 * (1 / (BASE_2 * BASE_2))).to(config.compute), z2.to(config.compute)
         excess = fused(config, fused(config, square, narrow_z2, linear), narrow_z2, constant)
         mean = fused(config, value, excess, value)
         weight, _ = sample_weight(args, extent, gaussian, number)

@@ -13,7 +13,7 @@ import triton.language as tl
 from halfmax.gaussians import rules
 from halfmax.gaussians.gpu.table import Extent, Gaussian
 
-BINARY = tl.constexpr(rules.BINARY)
+BASE_2 = tl.constexpr(rules.BASE_2)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Args(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """A Gaussian at one sub-pixel of each pixel, for each of a tile's columns. z2 is scaled by BINARY.
+    """A Gaussian at one sub-pixel of each pixel, for each of a tile's columns. z2 is scaled by BASE_2.
 
     The mean over a sub-pixel is the value at its centre times 1 + h11 (z1^2 - 1) + h12 z1 z2 + h22 (z2^2 - 1).
     """
@@ -69,7 +69,7 @@ def columns_of(args: Args, extent: Extent, gaussian: Gaussian, number: tl.tensor
     slope = tl.broadcast_to(gaussian.slope, x.shape)
     ridge = tl.floor(slope * whole_dx)
     ridge_low = tl.fma(slope, whole_dx, -ridge) + gaussian.slope_low * whole_dx + (fraction_y - slope * fraction_x)
-    return Columns(a * (whole_dx - fraction_x), ridge, ridge_low, c * BINARY, h11, h12, h22)
+    return Columns(a * (whole_dx - fraction_x), ridge, ridge_low, c * BASE_2, h11, h12, h22)
 
 
 @triton.jit
@@ -81,10 +81,10 @@ def sample_weight(args: Args, extent: Extent, gaussian: Gaussian, number: tl.ten
 
 @triton.jit
 def values(config: Config, args: Args, columns: Columns, top: tl.tensor) -> tl.tuple:
-    """For a tile `top` rows from the centre: BINARY * z2, the Gaussian, and whether that is within the cutoff."""
+    """For a tile `top` rows from the centre: BASE_2 * z2, the Gaussian, and whether that is within the cutoff."""
     z2_at_top = ((top.to(tl.float32) - columns.ridge) - columns.ridge_low) * columns.z2_per_row
     z2 = tl.arange(0, config.rows).to(tl.float32)[:, None] * columns.z2_per_row + z2_at_top[None, :]
-    narrow_z2, z1_exponent = z2.to(config.compute), (columns.z1 * columns.z1 * -(BINARY * BINARY)).to(config.compute)
+    narrow_z2, z1_exponent = z2.to(config.compute), (columns.z1 * columns.z1 * -(BASE_2 * BASE_2)).to(config.compute)
     exponent = fused(config, -narrow_z2, narrow_z2, z1_exponent[None, :])
     if config.packs_pairs:
         value = tl.inline_asm_elementwise("ex2.approx.f16x2 $0, $1;", "=r,r", [exponent], tl.float16, True, 2)

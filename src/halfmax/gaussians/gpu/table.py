@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""What is done once for each Gaussian, in float64, and the table that passes it to the other kernels."""
+"""The first step: in float64, factor each covariance and find the Gaussian's bounding box and sub-pixels."""
 
 import math
 from typing import NamedTuple
@@ -69,7 +69,7 @@ def prepare(
     height: tl.tensor,
     width: tl.tensor,
     reach: tl.tensor,
-    least_variance: tl.tensor,
+    min_variance: tl.tensor,
     integrates: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -84,7 +84,7 @@ def prepare(
     major, determinant = (xx + yy) * 0.5 + tl.sqrt(stretch * stretch + xy * xy), xx * yy - xy * xy
     minor = determinant / major
 
-    is_valid = (xx > 0) & (determinant > 0) & (minor >= least_variance) & (major <= MAX_VARIANCE)
+    is_valid = (xx > 0) & (determinant > 0) & (minor >= min_variance) & (major <= MAX_VARIANCE)
     is_valid &= asymmetry * asymmetry <= xx * yy * (MAX_ASYMMETRY * MAX_ASYMMETRY)
     is_valid &= (tl.abs(flux) < INFINITY) & (tl.abs(x) < INFINITY) & (tl.abs(y) < INFINITY)
     if tl.min(is_valid.to(tl.int32)) == 0:

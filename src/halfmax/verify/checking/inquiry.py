@@ -1,4 +1,4 @@
-"""What the probes share: the kernel, the widths still worth trying, and what is known so far."""
+"""The state of one check, which the probes share: the kernel, the widths still worth trying, and what is known so far."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -93,9 +93,9 @@ def spikes(width: int, rows: Sequence[Mapping[int, float]], background: Array | 
     return logits
 
 
-def level_rows(width: int, levels: Sequence[float]) -> Array:
-    """One constant row for each level."""
-    return np.repeat(np.array(levels, float)[:, None], width, axis=1)
+def constant_rows(width: int, values: Sequence[float]) -> Array:
+    """One constant row for each value."""
+    return np.repeat(np.array(values, float)[:, None], width, axis=1)
 
 
 def list_widths(widths: Sequence[int]) -> str:

@@ -47,7 +47,7 @@ def lay_out(values: Array, placement: Placement) -> Array:
 
 
 class Library:
-    """NumPy, and the methods that the other libraries override."""
+    """NumPy. The other libraries override these methods."""
 
     layouts = tuple(LAYOUTS)
     mutable = True

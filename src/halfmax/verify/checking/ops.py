@@ -1,4 +1,4 @@
-"""All that the checker knows about each op.
+"""One record for each op that `check` knows.
 
 Every op computes one sum over each row, and then its results from that sum. A probe chooses the sum's terms, and
 infers from the result what sum the kernel got. So the same probe serves every op.

@@ -16,13 +16,13 @@ from halfmax.verify.checking.verdict import FIXES, Verdict
 
 Entry = TypeVar("Entry")
 
-LONGEST = 73728
+LONG_ROW = 73728
 """A row of this many ones overflows a float16 sum. It is also a multiple of most block sizes."""
 
-AWKWARD = (
+DEFAULT_WIDTHS = (
     *(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 100, 127, 128, 129),
     *(255, 256, 257, 384, 512, 513, 840, 1000, 1023, 1024, 1025, 1500, 2048, 2049, 3840, 4096, 4097),
-    *(16411, LONGEST),
+    *(16411, LONG_ROW),
 )
 """Vector and block sizes, their neighbours, primes, and multiples of many lane counts."""
 
@@ -133,11 +133,11 @@ def _choose_widths(
     low = _whole_number(min_width, "min_width", 1)
     high = np.inf if max_width is None else _whole_number(max_width, "max_width", low)
     if widths is None:
-        wanted = [*AWKWARD, low, *rng.integers(18, 1100, 3).tolist()]
+        wanted = [*DEFAULT_WIDTHS, low, *rng.integers(18, 1100, 3).tolist()]
         candidates = {-(-each // step) * step for each in wanted}
         if low > 1:
             candidates |= {-(-low // step) * step + extra * step for extra in range(3)}
-        if high <= 4 * LONGEST:
+        if high <= 4 * LONG_ROW:
             candidates |= {int(high) // step * step - fewer * step for fewer in range(2)}
     elif isinstance(widths, Iterable) and not isinstance(widths, str):
         candidates = {_whole_number(each, "an entry of widths", 1) for each in widths}

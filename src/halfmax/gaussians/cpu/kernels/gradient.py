@@ -17,7 +17,7 @@ from halfmax.backends.cpu.simd.types import Flags, Vec
 from halfmax.gaussians.cpu.kernels.config import Config, Image, blend_at, box_at, gaussian_at, piece_at, sample_at
 from halfmax.gaussians.cpu.kernels.profile import Profile, profile_of, rows_reached, walk, z1_of
 from halfmax.gaussians.cpu.layout import BAND_ROWS, Args, Box
-from halfmax.gaussians.rules import BINARY
+from halfmax.gaussians.rules import BASE_2
 
 
 class Sums(NamedTuple):
@@ -96,7 +96,7 @@ def _add_piece(config: Config, sums: Sums, profile: Profile, strip: int, top: in
     p2 = fma(p1, p1, -1.0)
     p3 = p1 * (p2 - 2.0)
     p4 = fma(p1, p3, -3.0 * p2)
-    unit = 1 / BINARY
+    unit = 1 / BASE_2
     q0, q1, q2 = m0, m1 * unit, fma(m2, unit * unit, -m0)
     q3 = fma(m3, unit * unit * unit, -3.0 * q1)
     q4 = fma(m4, unit * unit * unit * unit, fma(q2, -6.0, -3.0 * q0))

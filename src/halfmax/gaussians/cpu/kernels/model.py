@@ -9,7 +9,7 @@ from halfmax.backends.cpu.simd.types import Flags, Vec
 from halfmax.gaussians.cpu.kernels.config import Config, Image, blend_at, box_at, gaussian_at, piece_at, sample_at
 from halfmax.gaussians.cpu.kernels.profile import Profile, profile_of, rows_reached, walk, z1_of
 from halfmax.gaussians.cpu.layout import BAND_ROWS, RENDER, Args
-from halfmax.gaussians.rules import BINARY
+from halfmax.gaussians.rules import BASE_2
 
 
 class Tile(NamedTuple):
@@ -20,8 +20,8 @@ class Tile(NamedTuple):
     """The address of its pieces of the model."""
 
 
-class Painter(NamedTuple):
-    """A pixel's mean is its central value times 1 + (a quadratic in z2). Adding the 1 last keeps float16 accurate."""
+class DrawArgs(NamedTuple):
+    """A pixel's mean is value * (1 + constant + linear * z2 + square * z2**2). In float16 the 1 must be added last."""
 
     constant: Vec
     linear: Vec
@@ -32,7 +32,7 @@ class Painter(NamedTuple):
 
 
 @kernel
-def paint(config: Config, args: Args, image: Image, tile: Tile) -> None:
+def draw(config: Config, args: Args, image: Image, tile: Tile) -> None:
     band_top = tile.band * BAND_ROWS
     for index in range(args.gaussians):
         box = box_at(image.boxes, index)
@@ -61,17 +61,17 @@ def paint(config: Config, args: Args, image: Image, tile: Tile) -> None:
 def _add_to_piece(config: Config, profile: Profile, peak: float, strip: int, top: int, bottom: int, at: int) -> None:
     z1 = z1_of(config, profile, strip)
     constant = config.narrow(fma(z1 * z1, profile.h11, -(profile.h11 + profile.h22)))
-    linear = config.narrow(z1 * (profile.h12 * (1 / BINARY)))
-    square = config.narrow(splat(config.lanes, profile.h22 * (1 / (BINARY * BINARY))))
-    painter = Painter(constant, linear, square, peak, at)
-    walk(config, config.model_run, profile, strip, (top, bottom), _add_to_block, painter, 0)
+    linear = config.narrow(z1 * (profile.h12 * (1 / BASE_2)))
+    square = config.narrow(splat(config.lanes, profile.h22 * (1 / (BASE_2 * BASE_2))))
+    own = DrawArgs(constant, linear, square, peak, at)
+    walk(config, config.model_run, profile, strip, (top, bottom), _add_to_block, own, 0)
 
 
 @kernel
-def _add_to_block(config: Config, painter: Painter, sums: int, row: int, z2: Vec, value: Vec, is_inside: Flags) -> int:
-    model, at, narrow_z2 = stream(config.single, painter.model), row * config.width, config.narrow(z2)
-    slope = config.narrow(fma(painter.square, narrow_z2, painter.linear))
-    excess = config.narrow(fma(slope, narrow_z2, painter.constant))
+def _add_to_block(config: Config, own: DrawArgs, sums: int, row: int, z2: Vec, value: Vec, is_inside: Flags) -> int:
+    model, at, narrow_z2 = stream(config.single, own.model), row * config.width, config.narrow(z2)
+    slope = config.narrow(fma(own.square, narrow_z2, own.linear))
+    excess = config.narrow(fma(slope, narrow_z2, own.constant))
     mean = where(is_inside, config.narrow(fma(value, excess, value)), 0.0)
-    store(model, at, 0, fma(mean, painter.peak, load(config.block, model, at, 0)))
+    store(model, at, 0, fma(mean, own.peak, load(config.block, model, at, 0)))
     return sums

@@ -15,10 +15,10 @@ from halfmax.core.coefficients import EXP2_SINGLE
 from halfmax.gaussians.cpu.kernels.config import Config, Run, Sample
 from halfmax.gaussians.cpu.kernels.table import pixels_between
 from halfmax.gaussians.cpu.layout import BLOCK_ROWS, Args, Gaussian
-from halfmax.gaussians.rules import BINARY
+from halfmax.gaussians.rules import BASE_2
 
 ROUNDER = 1.5 * 2.0**52
-"""Adding it to a float64 rounds to a whole number."""
+"""(x + ROUNDER) - ROUNDER rounds a float64 to a whole number."""
 EXP_ROUNDER = 1.5 * 2.0**23 + 127
 """Adding it to a float32 leaves the nearest integer, plus the exponent's bias, in the lowest bits."""
 FEW_ROWS = 16
@@ -80,13 +80,13 @@ def z1_of(config: Config, profile: Profile, strip: int) -> Vec:
 def walk(
     config: Config, run: Run, profile: Profile, strip: int, rows: tuple[int, int], visit: Any, given: Any, sums: Any
 ) -> Any:
-    """For each block of rows, `sums = visit(config, given, sums, row, BINARY * z2, value, is_inside)`.
+    """For each block of rows, `sums = visit(config, given, sums, row, BASE_2 * z2, value, is_inside)`.
 
     Outside the cutoff the value may be anything. Only a run's first block takes an exponential: down a column,
-    the ratio of each value to the one before is a geometric series, so the others take two multiplications.
+    the ratios of successive values form a geometric sequence, so each later block takes two multiplications.
     """
-    z1, z2_rate = BINARY * z1_of(config, profile, strip), BINARY * profile.inv_sigma_y
-    z1_exponent, room = config.narrow(-z1 * z1), fma(-z1, z1, BINARY * BINARY * profile.reach * profile.reach)
+    z1, z2_rate = BASE_2 * z1_of(config, profile, strip), BASE_2 * profile.inv_sigma_y
+    z1_exponent, room = config.narrow(-z1 * z1), fma(-z1, z1, BASE_2 * BASE_2 * profile.reach * profile.reach)
     # z2 is 0 along the ridge y + slope * dx. To avoid cancellation in float32, it is measured from the pixel where
     # that ridge crosses the strip's column nearest to the centre.
     centre_lane = profile.whole_x - strip * config.width
@@ -101,7 +101,7 @@ def walk(
         value = config.narrow(_exp2(config.narrow(fma(-config.narrow(z2), config.narrow(z2), z1_exponent))))
         # The ratio to the next block's value, minus 1. In long runs it is near 0, where it rounds more finely.
         growth = _exp2(fma(z2, -2 * step, -step * step)) - 1.0
-        is_near_or_past = all_true(where(room > 0.0, z2, 0.0) > -run.sigmas * BINARY)
+        is_near_or_past = all_true(where(room > 0.0, z2, 0.0) > -run.sigmas * BASE_2)
         end = min(row + BLOCK_ROWS * (run.blocks if is_near_or_past else min(blocks, run.blocks)), bottom)
         while True:
             sums = visit(config, given, sums, row, z2, value, z2 * z2 < room)

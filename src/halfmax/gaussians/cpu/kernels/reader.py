@@ -11,7 +11,7 @@ from halfmax.backends.cpu.simd.records import read_float
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.simd.types import Lanes, Vec
 from halfmax.backends.cpu.targets import Target
-from halfmax.gaussians.rules import LEAST_NORMAL
+from halfmax.gaussians.rules import MIN_NORMAL
 
 
 class Config:
@@ -43,7 +43,7 @@ def read_piece(
             values = _load(config, corner + row * row_stride + start * column_stride, column_stride, count)
             store(piece, row * config.strip + start, config.width, where(is_pixel, values - background, 0.0))
             smallest = minimum(where(is_pixel & (abs(values) > 0.0), abs(values), 1.0), smallest)
-    return 0 if all_true(smallest > LEAST_NORMAL) else 1
+    return 0 if all_true(smallest > MIN_NORMAL) else 1
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""What is done once for each Gaussian, in float64, before any pixel."""
+"""The first step: in float64, factor each covariance and find the Gaussian's bounding box and sub-pixels."""
 
 import math
 
@@ -27,7 +27,7 @@ def prepare(args: Args, image: Image, index: int) -> None:
     major, determinant = (xx + yy) / 2 + math.sqrt(stretch * stretch + xy * xy), xx * yy - xy * xy
     minor = determinant / major
 
-    is_sized = (xx > 0) & (minor >= args.least_variance) & (major <= MAX_SIGMA * MAX_SIGMA) & (determinant > 0)
+    is_sized = (xx > 0) & (minor >= args.min_variance) & (major <= MAX_SIGMA * MAX_SIGMA) & (determinant > 0)
     is_symmetric = asymmetry * asymmetry <= MAX_ASYMMETRY * MAX_ASYMMETRY * xx * yy
     if not (is_sized & is_symmetric & (abs(flux) < math.inf) & (abs(x) < math.inf) & (abs(y) < math.inf)):
         write_word(image.operands.flags, 1)

@@ -1,4 +1,4 @@
-"""What each mode does with a tile.
+"""Draws a tile of the model, and stores it or compares it with the data.
 
 A piece's *weights* end up as the derivative by the model at each pixel. In chi-square they are first its ierr.
 """
@@ -11,7 +11,7 @@ from halfmax.backends.cpu.simd.memory import load, store, stream
 from halfmax.backends.cpu.simd.records import write_record
 from halfmax.backends.cpu.simd.system import call_address, write_word
 from halfmax.gaussians.cpu.kernels.config import Config, Image, piece_at, source_at
-from halfmax.gaussians.cpu.kernels.model import Tile, paint
+from halfmax.gaussians.cpu.kernels.model import Tile, draw
 from halfmax.gaussians.cpu.layout import BAND_ROWS, BLOCK_ROWS, MODEL_AT, PULL_BACK, RENDER, Args, Piece
 
 WEIGHTS_SOURCE, DATA_SOURCE = range(2)
@@ -33,11 +33,11 @@ def do_tile(config: Config, args: Args, image: Image, number: int, scratch: int)
     if (args.mode == PULL_BACK) | (live_rows == 0):
         return
     _clear(config, tile.model, (tile.end_strip - first) * args.piece_bytes // (4 * config.width))
-    paint(config, args, image, tile)
+    draw(config, args, image, tile)
     for strip in range(first, tile.end_strip):
         model = tile.model + (strip - first) * args.piece_bytes
         if args.mode == RENDER:
-            _deliver(config, args, image, strip, top, rows, model)
+            _store_model(config, args, image, strip, top, rows, model)
         else:
             _compare(config, args, image, band, strip, model, scratch)
 
@@ -86,7 +86,7 @@ def _compare(config: Config, args: Args, image: Image, band: int, strip: int, mo
 
 
 @kernel
-def _deliver(config: Config, args: Args, image: Image, strip: int, top: int, rows: int, model_at: int) -> None:
+def _store_model(config: Config, args: Args, image: Image, strip: int, top: int, rows: int, model_at: int) -> None:
     model, result = stream(config.single, model_at), stream(config.single, image.operands.model)
     width, left = args.width, strip * config.width
     corner, columns = (image.number * args.height + top) * width + left, min(config.width, width - left)

@@ -30,3 +30,4 @@ PROBES: dict[str, Callable[[Inquiry], None]] = {
 READING_THE_SUM = frozenset(
     {"row ends", "padding", "rising maximum", "large logits", "lost terms", "long sums", "exponential"}
 )
+"""The probes that infer the kernel's sum from its result, and so need `Op.shows_sum`."""

@@ -82,7 +82,7 @@ def _report_long_sum(inquiry: Inquiry, evidence: str, trial: Trial, row: int) ->
 
 
 def _grows_with_length(inquiry: Inquiry, trial: Trial, row: int) -> bool:
-    """A sum of one term is exact in any format. If that is wrong at this width too, the sum is not why."""
+    """False if a row of one term is wrong at this width too: its sum is exact, so the accumulator is not the cause."""
     single = inquiry.on_terms(np.exp(spikes(trial.width, [{0: 0.0}] * ROWS)))
     explained = "missed-rescale" in inquiry.findings
     return explained or bool(abs(single.ratio[0, 0] - 1) < abs(trial.ratio[row, 0] - 1) / 4)
@@ -107,7 +107,7 @@ def _visible(trial: Trial, column: int = 0) -> Array:
     """The rows whose small terms must move a sound kernel's result away from the control's."""
     exact, got = trial.exact[:, column], trial.got[0, column]
     change, offset = np.abs(exact - exact[0]), np.abs(got - exact[0])
-    # A control that is itself inexact may sit anywhere between two neighbouring results.
+    # If the control row is itself inexact, only a change of 1.5 ULP is sure to alter the rounded result.
     needed = np.where(offset < change / 16, 0.7, 1.5) * trial.format.ulp(np.abs(exact) + offset)
     return (change > needed) & near(trial.ratio[0, column])
 

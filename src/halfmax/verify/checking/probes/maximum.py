@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from halfmax.verify.checking.inquiry import ROWS, Inquiry, level_rows, spikes
+from halfmax.verify.checking.inquiry import ROWS, Inquiry, constant_rows, spikes
 from halfmax.verify.checking.probes.row_ends import HUGE_LOGIT
 from halfmax.verify.checking.trial import GROSS, first, near
 
@@ -17,7 +17,7 @@ def missed_rescale(inquiry: Inquiry) -> None:
     if not inquiry.op.takes_logits:
         return
     for width in inquiry.nearest_widths(2, 5, 17, 65, 257, 1025, 4097, 16411, 2**20):
-        # Two heights: the high rows work if the running maximum starts at 0, the low ones if there is no shift.
+        # Two maxima, so that one of them is unaffected if the kernel starts its maximum from 0 or subtracts none.
         maxima = np.repeat([8.0, 8.0 + GAP], 3)
         positions = [0, width - 1, width // 2] * 2
         rows = [{position: top} for position, top in zip(positions, maxima, strict=True)]
@@ -29,7 +29,7 @@ def missed_rescale(inquiry: Inquiry) -> None:
             counted = least[row, column]
             # Blocks or lanes that are merged without rescaling count nearly every term, in either order.
             merged = width / 16 < counted < 1.1 * width
-            if counted > 1.5 and (right_when_first or (merged and _flat_row_holds(inquiry, width, maxima[row]))):
+            if counted > 1.5 and (right_when_first or (merged and _is_flat_row_right(inquiry, width, maxima[row]))):
                 evidence = (
                     f"logits {GAP:g} below the maximum still count: "
                     f"the sum of a row of {width} is {trial.ratio[row, column]:.4g} times too large"
@@ -42,8 +42,8 @@ def missed_rescale(inquiry: Inquiry) -> None:
                 return
 
 
-def _flat_row_holds(inquiry: Inquiry, width: int, level: float) -> bool:
-    return bool(inquiry.on_logits(level_rows(width, [level] * ROWS)).ratio_range()[0][0, 0] < 1.1)
+def _is_flat_row_right(inquiry: Inquiry, width: int, value: float) -> bool:
+    return bool(inquiry.on_logits(constant_rows(width, [value] * ROWS)).ratio_range()[0][0, 0] < 1.1)
 
 
 def no_max_shift(inquiry: Inquiry) -> None:
@@ -69,7 +69,7 @@ def no_max_shift(inquiry: Inquiry) -> None:
 
 
 def _overflows_on_spike(inquiry: Inquiry, width: int) -> bool:
-    """A shift by the mean or by the first element survives an offset, but not this."""
+    """Catches a kernel that subtracts the mean or the first element, which a constant added to the row does not."""
     trial = inquiry.on_logits(spikes(width, [{0: HUGE_LOGIT}, {1: HUGE_LOGIT}] * (ROWS // 2), 0.0))
     for row in (0, 1):
         if not np.isfinite(trial.got[row, trial.column(row)]):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from halfmax.core.formats import FLOAT16, KERNEL_FORMATS, Array, widen
-from halfmax.verify.checking.inquiry import ROWS, Inquiry, level_rows, spikes
+from halfmax.verify.checking.inquiry import ROWS, Inquiry, constant_rows, spikes
 from halfmax.verify.checking.trial import GROSS, Trial, first
 
 STORE_SAMPLES = 4096
@@ -95,7 +95,7 @@ def _range(inquiry: Inquiry, trial: Trial, column: int) -> tuple[Array, Array]:
 def _common_factor(inquiry: Inquiry, width: int) -> tuple[float, float] | None:
     """Bounds on a constant factor in the results of rows that need only exp(0); None if their errors differ."""
     if inquiry.op.takes_logits:
-        controls = [inquiry.on_logits(level_rows(each, [0.0] * ROWS)) for each in inquiry.widths[:5]]
+        controls = [inquiry.on_logits(constant_rows(each, [0.0] * ROWS)) for each in inquiry.widths[:5]]
     else:
         controls = [inquiry.on_terms(np.exp(spikes(width, [{0: 0.0, 1: -2.25 - k} for k in range(ROWS)])))]
     ranges = [_range(inquiry, each, 0) for each in controls]

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from halfmax.core.formats import Array
-from halfmax.verify.checking.inquiry import ROWS, Inquiry, level_rows, list_widths, spikes
+from halfmax.verify.checking.inquiry import ROWS, Inquiry, constant_rows, list_widths, spikes
 from halfmax.verify.checking.trial import Trial, near
 
 HUGE_LOGIT = 2000.0
 """So far above the other logits that its exponential overflows even float64."""
 
-LEVELS = (-6.0, -6.0, 3.0, -12.0, 0.0, 0.0)
-HIGH_ROW, LEVEL_ROW = 2, 4
+ROW_VALUES = (-6.0, -6.0, 3.0, -12.0, 0.0, 0.0)
+HIGH_ROW, ZERO_ROW = 2, 4
 EXACT_COUNT = 256
 """Even bfloat16 adds this many ones exactly. On longer rows, rounding alone can inflate a narrow sum, up to twofold."""
 
@@ -80,7 +80,7 @@ def _from_result(inquiry: Inquiry, width: int) -> Drop | None:
     if inquiry.op.per_row or width < 3:
         return None
     upstream = np.resize([48.0, -48.0], width) * np.arange(1, ROWS + 1)[:, None]
-    trial = inquiry.subject.run(inquiry.op.from_logits(level_rows(width, [0.75] * ROWS), upstream))
+    trial = inquiry.subject.run(inquiry.op.from_logits(constant_rows(width, [0.75] * ROWS), upstream))
     twin, last = trial.got[:, (width - 1) % 2], trial.got[:, -1]
     unlike = np.isfinite(twin) & ~(np.abs(last - twin) <= 0.6 * np.abs(twin))
     if unlike.sum() <= ROWS // 2:
@@ -116,8 +116,8 @@ def padding_in_sum(inquiry: Inquiry) -> None:
     inflated: dict[int, tuple[Trial, int]] = {}
     clean, widest_right = [], 0
     for width in inquiry.widths:
-        trial = inquiry.on_terms(np.exp(level_rows(width, LEVELS)))
-        if near(trial.ratio[LEVEL_ROW, 0]) and not trial.wrong[LEVEL_ROW, 0]:
+        trial = inquiry.on_terms(np.exp(constant_rows(width, ROW_VALUES)))
+        if near(trial.ratio[ZERO_ROW, 0]) and not trial.wrong[ZERO_ROW, 0]:
             widest_right = width
         if not (trial.wrong[:, 0] & (trial.ratio[:, 0] > 1)).any():
             clean.append(width)
@@ -141,9 +141,9 @@ def padding_in_sum(inquiry: Inquiry) -> None:
 
 def _inflated_rows(trial: Trial) -> Array:
     least = trial.ratio_range()[0][:, 0]
-    limits = np.full(len(LEVELS), 1.15 + trial.width / EXACT_COUNT if trial.width < EXACT_COUNT else 2.15)
+    limits = np.full(len(ROW_VALUES), 1.15 + trial.width / EXACT_COUNT if trial.width < EXACT_COUNT else 2.15)
     if trial.width <= EXACT_COUNT:
-        limits[LEVEL_ROW] = 1 + max(0.5 / trial.width, 0.08)
+        limits[ZERO_ROW] = 1 + max(0.5 / trial.width, 0.08)
     limits[HIGH_ROW] = np.inf
-    overflowed = not np.isfinite(trial.ratio[LEVEL_ROW, 0])
+    overflowed = not np.isfinite(trial.ratio[ZERO_ROW, 0])
     return (least > limits) & ~np.bool_(overflowed)

@@ -1,4 +1,4 @@
-"""Judging varied rows at every width. This names no cause: it finds what the other probes must explain."""
+"""Runs varied rows at every width. An error there that no other probe explains is reported as wrong-values."""
 
 from collections.abc import Iterator
 
