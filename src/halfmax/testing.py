@@ -20,6 +20,8 @@ def assert_close(
     """Raise AssertionError, with `msg` and the report, unless `halfmax.compare` passes every element.
 
     A pass with a tolerance that would also pass all zeros proves nothing, so it warns.
+
+    >>> hm.testing.assert_close(np.float16([1 / 3]), [1 / 3])
     """
     __tracebackhide__ = True  # pytest then points at the caller's line.
     report = compare(actual, expected, rtol=rtol, atol=atol, ulps=ulps)

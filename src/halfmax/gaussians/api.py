@@ -35,6 +35,9 @@ def render(
 
     Raises:
         ValueError: for a value that is not finite, or a covariance that is not positive definite or is too narrow.
+
+    >>> hm.gaussians.render([100], [[1, 0]], [np.eye(2)], (1, 3)).round(1)
+    array([[ 9.3, 14.6,  9.3]], dtype=float32)
     """
     given = dict(flux=flux, mean=mean, cov=cov, origin=origin)
     if any(map(_is_tensor, given.values())):
@@ -67,6 +70,9 @@ def chi2(
         data: (..., H, W), floats or integers of any width and byte order.
         ierr: one over each pixel's standard deviation; it broadcasts to `data`. 0 masks a pixel, even a NaN.
         background: (...), a constant for each image.
+
+    >>> hm.gaussians.chi2([100], [[1, 0]], [np.eye(2)], data=[[9, 15, 9]], ierr=1.0).d_flux.round(3)
+    array([-0.027])
     """
     given = dict(flux=flux, mean=mean, cov=cov, origin=origin, background=background, data=data, ierr=ierr)
     if any(map(_is_tensor, given.values())):

@@ -47,6 +47,9 @@ def half_precision_shift(
     Args:
         jacobian: the derivatives of (flux, mean, cov), and optionally of background, by your P parameters. Each
             has the shape of `chi2`'s derivative by the same argument, after a first axis of length P.
+
+    >>> float(hm.gaussians.half_precision_shift([100], [[4, 4]], [np.eye(2)], np.zeros((9, 9)), 1.0).bound) < 0.05
+    True
     """
     given = dict(flux=flux, mean=mean, cov=cov, origin=origin, background=background, data=data, ierr=ierr)
     problem = numpy_problem(given, None, checked_options(pixel, cutoff, "float32"))

@@ -114,6 +114,9 @@ def compare(
     An element passes if |actual - expected| <= atol + rtol * |expected| + ulps * ulp(expected), with 0 for
     each part left out. A ULP is that of the coarser format. With no part given, integers must be equal,
     and floats get 1 ULP (128 in float32 and wider), plus a floor for the few sums that cancel.
+
+    >>> hm.compare(np.float16([1 / 3, 0.5]), [1 / 3, 0.51]).failures
+    1
     """
     given = given_tolerance(rtol, atol, ulps)
     got, wanted = numeric_array(actual, "actual"), numeric_array(expected, "expected")

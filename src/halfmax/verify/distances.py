@@ -18,6 +18,9 @@ def relative_error(a: Any, b: Any) -> Any:
 
     It is 0 where they are equal (0 and 0, like infinities), 1 against a zero or an infinity, at most 2,
     and NaN where either is NaN. No epsilon is added, so it does not depend on the units.
+
+    >>> hm.relative_error([0, 1, 4], [0, 0, 5])
+    array([0. , 1. , 0.2])
     """
     first, second = numeric_array(a, "a"), numeric_array(b, "b")
     try:

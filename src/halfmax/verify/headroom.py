@@ -114,6 +114,9 @@ def headroom(x: Any, dtype: Any = "float16") -> Headroom:
 
     `x` is a NumPy, PyTorch or JAX array, or a list, and is read in blocks. The report also gives the rounding
     error, and how many terms of the mean magnitude an accumulator of that format can add.
+
+    >>> hm.headroom([1.0, 70000.0], "float16").overflow
+    1
     """
     format = target_format(dtype)
     values = numeric_array(x, "x")

@@ -1,4 +1,4 @@
-"""The state of one check, which the probes share: the kernel, the widths still worth trying, and what is known so far."""
+"""The state that the probes of one check share: the kernel, the widths still worth trying, and the findings."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

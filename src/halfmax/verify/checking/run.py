@@ -60,6 +60,9 @@ def check(
 
     Returns:
         A verdict: `.ok`, `.findings` with the most specific first, `.notes` and `.accumulator`. Print it.
+
+    >>> hm.check(lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True), dtype="float32", widths=[8]).findings[0].cause
+    'no-max-shift'
     """
     if not callable(kernel):
         raise TypeError(f"kernel is {kernel!r}; accepted: a function of 2-D arrays")
