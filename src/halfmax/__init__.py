@@ -3,6 +3,7 @@
 from halfmax import gaussians, reference, testing
 from halfmax.frontends.threads import get_num_threads, set_num_threads
 from halfmax.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
+from halfmax.ops.divergences import js_divergence, kl_divergence
 from halfmax.ops.logsumexp import logsumexp
 from halfmax.ops.row_losses import entropy, log_prob, log_prob_and_entropy
 from halfmax.ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
@@ -22,6 +23,8 @@ __all__ = [
     "gaussians",
     "get_num_threads",
     "headroom",
+    "js_divergence",
+    "kl_divergence",
     "log_prob",
     "log_prob_and_entropy",
     "log_softmax",

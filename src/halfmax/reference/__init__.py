@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from halfmax.core.formats import Array
 from halfmax.reference.bounds import bound, errors, exact_and_bound, ulp_error, violations
+from halfmax.reference.divergences import js_divergence, kl_divergence
 from halfmax.reference.logsumexp_ops import logsumexp
 from halfmax.reference.losses import (
     cross_entropy,
@@ -28,6 +29,8 @@ __all__ = [
     "entropy",
     "errors",
     "exact_and_bound",
+    "js_divergence",
+    "kl_divergence",
     "log_prob",
     "log_prob_and_entropy",
     "log_prob_and_entropy_backward",

@@ -1,0 +1,252 @@
+"""The Kullback-Leibler and Jensen-Shannon divergences between the softmaxes of two sets of logits.
+
+The terms of sum(p * log(p / q)) have both signs, and cancel as q nears p. Adding sum(q - p), which is 0, gives
+
+    KL(p, q) = sum(q - p - p * d) = sum(p * (exp(d) - 1 - d))      with d = log(q / p),
+
+where no term is negative, and an error in either normaliser counts only by its square.
+
+A call runs `NORMALISER` on each side, and then a kernel that sums the terms. It saves these statistics, with which the
+gradient needs no sum of its own:
+
+    p_max, q_max      each side's largest logit
+    p_rest, q_rest    each side's sum(exp((logits - max) / temperature)) - 1
+    excess            sum(q - p) as computed: the error that the two normalisers left in every d
+    p_kl, q_kl        for JS: KL(p, m) and KL(q, m)
+"""
+
+import math
+from dataclasses import replace
+from types import EllipsisType
+from typing import Any, NamedTuple
+
+from halfmax.core.arguments import Axis, alias, format_name, real_number
+from halfmax.core.array_types import ArrayT, Numbers
+from halfmax.core.declaration import WHERE, Formula, Op, Operand, declare
+from halfmax.core.formats import common_name
+from halfmax.core.formulas import Rows, pullback
+from halfmax.core.scalars import Scalars, row_scalars
+from halfmax.frontends import frontend_for
+from halfmax.ops.softmax import normalised
+
+
+def kl_divergence(
+    p_logits: ArrayT | Numbers,
+    q_logits: Any,
+    axis: Axis = -1,
+    *,
+    temperature: float = 1.0,
+    where: Any = None,
+    dim: Axis | EllipsisType = ...,
+) -> ArrayT:
+    """sum(p * log(p / q)) along `axis`, in nats, where p and q are the softmaxes of logits / temperature.
+
+    Args:
+        p_logits, q_logits: Arrays of one shape, in any two formats and layouts. Either may want a gradient.
+        axis: An int, a tuple of ints, or None for all axes. `dim` is another name for it.
+        temperature: A positive number that divides both sides' logits.
+        where: Booleans that broadcast to the logits. False leaves a class out of both sides, whatever they hold.
+
+    Returns:
+        One value for each row: float64 if either input is, and otherwise float32. It is never negative, is 0 for
+        equal rows, and is within 1e-4 of the exact value, relatively, plus 1e-10. A class that is -inf in q alone
+        makes it infinite.
+
+    >>> hm.kl_divergence(np.float16([0, 1, -np.inf]), np.float16([1, 0, -np.inf])).round(4)
+    np.float32(0.4621)
+    """
+    axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
+    inputs, scalars = (p_logits, q_logits, where), row_scalars(temperature, 1.0, 0.0)
+    return frontend_for(p_logits).apply(KL_DIVERGENCE, inputs, axis, scalars, _KL_RESULTS)[0]
+
+
+def js_divergence(
+    p_logits: ArrayT | Numbers,
+    q_logits: Any,
+    axis: Axis = -1,
+    *,
+    weight: float = 0.5,
+    temperature: float = 1.0,
+    where: Any = None,
+    dim: Axis | EllipsisType = ...,
+) -> ArrayT:
+    """weight * KL(p, m) + (1 - weight) * KL(q, m), for the mixture m = weight * p + (1 - weight) * q.
+
+    `weight` lies strictly between 0 and 1. The other arguments and the bound are those of `kl_divergence`.
+    The result is never infinite.
+
+    >>> hm.js_divergence([3, 0], [0, 1], weight=0.25).round(7)
+    np.float64(0.2015249)
+    """
+    axis, weight = axis if dim is ... else alias("dim", dim, "axis", axis, -1), real_number(weight, "weight")
+    if not 0 < weight < 1:
+        raise ValueError(f"weight is {weight!r}; accepted: more than 0 and less than 1")
+    scalars = Scalars(row_scalars(temperature, 1.0, 0.0).temperature, p_weight=weight, q_weight=1 - weight)
+    return frontend_for(p_logits).apply(JS_DIVERGENCE, (p_logits, q_logits, where), axis, scalars, _JS_RESULTS)[0]
+
+
+class _Side(NamedTuple):
+    logits: Any
+    probabilities: Any
+    half_logs: Any
+    """log(probabilities) / 2, which is finite for any finite logits at a temperature of 1."""
+
+
+def _sides(rows: Rows, p_logits: Any, q_logits: Any) -> list[_Side]:
+    """A class that is left out gets the logit -inf. A row with no class on either side becomes two equal rows."""
+    xp, both = rows.xp, [rows.masked(rows.read(each), -math.inf) for each in (p_logits, q_logits)]
+    is_empty = rows.sum(xp.where((both[0] == -math.inf) & (both[1] == -math.inf), 0, 1)) == 0
+    softmaxes = [normalised(rows, xp.where(is_empty, 0.0, each)) for each in both]
+    return [
+        _Side(logits, each.probabilities(), each.half_log_probabilities(xp))
+        for logits, each in zip(both, softmaxes, strict=True)
+    ]
+
+
+def _sum_of_terms(rows: Rows, p: Any, q: Any, half_d: Any) -> Any:
+    """KL(p, q), given log(q / p) / 2."""
+    xp, is_near = rows.xp, rows.xp.abs(half_d) < 0.5
+    d = 2 * xp.where(is_near, half_d, 0.0)
+    total = rows.sum(xp.where(is_near, p * (xp.expm1(d) - d), q - p - 2 * (p * half_d)))
+    # A library's expm1(d) may be below d. This lifts the value to 0 and leaves its derivatives as they are.
+    return total - rows.framework.stop_gradient(xp.where(total < 0, total, 0.0))
+
+
+def _kl_divergence(rows: Rows, p_logits: Any, q_logits: Any, where: Any, **statistics: Any) -> dict[str, Any]:
+    xp, (p, q) = rows.xp, _sides(rows, p_logits, q_logits)
+    # A class that q alone lacks makes KL infinite, even if its p has underflowed.
+    is_lost = (q.logits == -math.inf) & (p.logits > -math.inf) & (p.probabilities == 0)
+    probabilities = xp.where(is_lost, p.probabilities + float(xp.finfo(rows.dtype).tiny), p.probabilities)
+    half_d = xp.where(probabilities == 0, 1.0, q.half_logs - p.half_logs)
+    return {"y": _sum_of_terms(rows, probabilities, q.probabilities, xp.where(is_lost, -math.inf, half_d))}
+
+
+def _js_divergence(rows: Rows, p_logits: Any, q_logits: Any, where: Any, **statistics: Any) -> dict[str, Any]:
+    xp, (p, q) = rows.xp, _sides(rows, p_logits, q_logits)
+    p_weight, q_weight = (
+        rows.framework.cast(each, rows.dtype) if hasattr(each, "dtype") else each
+        for each in (rows.scalars.p_weight, rows.scalars.q_weight)
+    )
+    mixture, limit = p_weight * p.probabilities + q_weight * q.probabilities, math.log(xp.finfo(rows.dtype).max) / 2
+
+    def from_mixture(own: _Side, own_weight: Any, other: _Side, other_weight: Any) -> Any:
+        """log(m / own) = log(own_weight + other_weight * exp(d)). Past the limit, its product with `own` is 0."""
+        d = xp.clip(2 * xp.where(own.probabilities == 0, limit, other.half_logs - own.half_logs), -limit, limit)
+        near = xp.log1p(other_weight * xp.expm1(xp.where(xp.abs(d) < 1, d, 0.0)))
+        far = xp.log(own_weight + other_weight * xp.exp(d))
+        half_log = xp.where(own.probabilities == 0, 1.0, xp.where(xp.abs(d) < 1, near, far) / 2)
+        return own_weight * _sum_of_terms(rows, own.probabilities, mixture, half_log)
+
+    return {"y": from_mixture(p, p_weight, q, q_weight) + from_mixture(q, q_weight, p, p_weight)}
+
+
+def _normaliser(rows: Rows, x: Any, where: Any) -> dict[str, Any]:
+    x = rows.read(x)
+    return {"row_max": rows.max(x), "rest": normalised(rows, x, allow_empty=True).rest}
+
+
+def _after_normalisers(sums: Op) -> Formula:
+    """What a divergence runs in place of one kernel: `NORMALISER` on each side, and then the op that `sums`."""
+
+    def kernels(rows: Rows, p_logits: Any, q_logits: Any, where: Any) -> dict[str, Any]:
+        # The logits' format sets the precision of the arithmetic. The results are `wide`, so at least float32.
+        dtype = common_name(format_name(p_logits.dtype, "p_logits"), format_name(q_logits.dtype, "q_logits"))
+        p_max, p_rest = rows.call(NORMALISER, ("row_max", "rest"), dtype, x=p_logits, where=where).values()
+        q_max, q_rest = rows.call(NORMALISER, ("row_max", "rest"), dtype, x=q_logits, where=where).values()
+        known = {"p_max": p_max, "p_rest": p_rest, "q_max": q_max, "q_rest": q_rest}
+        results = tuple([name for name in rows.request.results if name not in known])
+        return known | rows.call(sums, results, dtype, p_logits=p_logits, q_logits=q_logits, where=where, **known)
+
+    return kernels
+
+
+def _per_row(*names: str) -> tuple[Operand, ...]:
+    return tuple([Operand(name, per="row", wide=True) for name in names])
+
+
+LOGITS = Operand("p_logits"), Operand("q_logits"), WHERE
+NORMALISERS = _per_row("p_max", "p_rest", "q_max", "q_rest")
+DY = Operand("dy", per="row", linear=True)
+
+NORMALISER = declare(
+    Op(
+        "normaliser",
+        inputs=(Operand("x"), WHERE),
+        outputs=_per_row("row_max", "rest"),
+        scalars=("temperature",),
+        formula=_normaliser,
+        kernel="divergences.Normaliser",
+    )
+)
+
+KL_SUMS = declare(
+    Op(
+        "kl_sums",
+        inputs=(*LOGITS, *NORMALISERS),
+        outputs=_per_row("y"),
+        statistics=_per_row("excess"),
+        scalars=("temperature",),
+        formula=_kl_divergence,
+        kernel="divergences.KLSums",
+    )
+)
+KL_GRADIENT = declare(
+    Op(
+        "kl_gradient",
+        inputs=(*LOGITS, *NORMALISERS, *_per_row("excess", "y"), DY),
+        outputs=(Operand("dp_logits"), Operand("dq_logits")),
+        scalars=("temperature",),
+        formula=pullback(_kl_divergence, "p_logits", "q_logits", "where"),
+        kernel="divergences.KLGradient",
+        has_sums=False,
+    )
+)
+KL_DIVERGENCE = declare(
+    Op(
+        "kl_divergence",
+        inputs=LOGITS,
+        outputs=_per_row("y"),
+        statistics=NORMALISERS + KL_SUMS.statistics,
+        scalars=("temperature",),
+        formula=_kl_divergence,
+        kernel=_after_normalisers(KL_SUMS),
+        gradient=KL_GRADIENT,
+        widens=True,
+    )
+)
+
+JS_SUMS = declare(
+    replace(
+        KL_SUMS,
+        name="js_sums",
+        statistics=_per_row("excess", "p_kl", "q_kl"),
+        scalars=("temperature", "p_weight", "q_weight"),
+        formula=_js_divergence,
+        kernel="divergences.JSSums",
+    )
+)
+JS_GRADIENT = declare(
+    replace(
+        KL_GRADIENT,
+        name="js_gradient",
+        inputs=(*LOGITS, *NORMALISERS, *JS_SUMS.statistics, DY),
+        scalars=JS_SUMS.scalars,
+        formula=pullback(_js_divergence, "p_logits", "q_logits", "where"),
+        kernel="divergences.JSGradient",
+    )
+)
+JS_DIVERGENCE = declare(
+    replace(
+        KL_DIVERGENCE,
+        name="js_divergence",
+        statistics=NORMALISERS + JS_SUMS.statistics,
+        scalars=JS_SUMS.scalars,
+        formula=_js_divergence,
+        kernel=_after_normalisers(JS_SUMS),
+        gradient=JS_GRADIENT,
+    )
+)
+
+_KL_RESULTS, _JS_RESULTS = (
+    tuple([each.name for each in op.outputs + op.statistics]) for op in (KL_DIVERGENCE, JS_DIVERGENCE)
+)
