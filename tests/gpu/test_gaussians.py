@@ -11,10 +11,11 @@ from gpu.assembly import compiling_for
 from gpu.interpreter import DEVICE, HAS_GPU, gpu_or_interpreter
 
 from halfmax import gaussians
-from halfmax.cli.bench import gaussians as bench
+from halfmax.cli.bench import gaussians_command as bench
 from halfmax.gaussians import reference, tensors
-from halfmax.gaussians.gpu.launch import Gpu
+from halfmax.gaussians.gpu import launch
 from halfmax.gaussians.problem import Options, Problem
+from halfmax.verify.arrays import as_numpy
 
 
 @pytest.fixture
@@ -74,6 +75,15 @@ def test_any_units(gpu):
     scenes.assert_any_units("float32", gpu)
 
 
+def test_a_tiny_ierr_does_not_mask(gpu):
+    scenes.assert_a_tiny_ierr_does_not_mask(gpu)
+
+
+@pytest.mark.parametrize("angle", [0.02, 0.7, 1.55])
+def test_a_long_thin_gaussian_far_from_its_centre(gpu, angle):
+    scenes.assert_accurate_far_along_a_needle(angle, gpu)
+
+
 def test_masked_pixels_may_hold_anything(gpu):
     scenes.assert_masks_hide_anything((30, 40), gpu)
 
@@ -82,7 +92,7 @@ def test_masked_pixels_may_hold_anything(gpu):
 def test_formats_and_strides(gpu, dtype, sky):
     parameters = mixture((2,), (7, 9))
     data = on_gpu(observed(np.zeros((9, 7)))[0] + np.float64(sky)).to(getattr(torch, dtype)).mT
-    expected = reference.chi2(*parameters, tensors.as_numpy(data), 1.5, background=sky + 0.25)
+    expected = reference.chi2(*parameters, as_numpy(data, "data"), 1.5, background=sky + 0.25)
     assert_chi2_close(gpu.chi2(*parameters, data, 1.5, background=sky + 0.25), expected)
 
 
@@ -120,8 +130,10 @@ def test_half_precision_moves_a_fit_little_at_signal_to_noise_100(gpu):
 
 def test_the_benchmark_races_the_two_formats(gpu, monkeypatch):
     monkeypatch.setattr(bench, "MIN_IMAGES_ON_A_GPU", 2)
-    race = bench.measure(bench.Scene("small", 1, 9, 1, 1, (1, 2)), 0, DEVICE, with_jax=False)
-    assert race.is_accurate and race.images == 2 and list(race.seconds) == COMPUTES
+    races = list(bench.races(bench.Scene("small", 1, 9, 1, 1, (1, 2)), 0, DEVICE))
+    assert [(race.group, race.case, race.is_within_bound()) for race in races] == [
+        (each, "2 x small", True) for each in COMPUTES
+    ]
 
 
 @pytest.mark.parametrize(
@@ -140,12 +152,12 @@ def test_the_kernels_compile_and_float16_works_on_pairs(monkeypatch, target, com
     images, pixels = counts[0], absent(counts[0], side, side, dtype=torch.float32)
     arrays = absent(*counts), absent(*counts, 2), absent(*counts, 2, 2), absent(images, 2), absent(images)
     problem = Problem(Options("integrated", 6.0, compute), (images,), side, side, *arrays, pixels.short(), pixels)
-    monkeypatch.setattr(Gpu, "_check", lambda *_: None)
+    monkeypatch.setattr(launch, "_check", lambda *_: None)
     with compiling_for(target) as kernels:
-        Gpu(None).chi2(problem)
+        launch.chi2(problem)
         if side == 9:
-            Gpu(None).render(problem)
-            Gpu(None).pull_back(problem, pixels)
+            launch.render(problem)
+            launch.pull_back(problem, pixels)
     assert {"prepare", "compare", "differentiate"} <= {each.name for each in kernels}
     for kernel in kernels:
         assert kernel.spilled_bytes == 0

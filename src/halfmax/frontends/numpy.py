@@ -13,9 +13,16 @@ from halfmax.backends.cpu.runtime.launch import run_on_arrays
 from halfmax.core import arguments, formulas, loss_arguments
 from halfmax.core.declaration import Op, Request
 from halfmax.core.formats import KERNEL_FORMATS, Array, require_format
+from halfmax.core.matrices import Matrices, map_rows
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.layouts import plan_for_cpu
+from halfmax.frontends.randomness import Uniform, uniform_on_host
 from halfmax.frontends.requests import as_arrays, checked_request, need_conversion, plain_axis
+
+
+def _zeros(shape: tuple[int, ...], like: Array) -> Array:
+    return np.zeros(shape, like.dtype)
+
 
 FRAMEWORK = formulas.Framework(
     xp=np,
@@ -23,10 +30,19 @@ FRAMEWORK = formulas.Framework(
     sum=lambda values, axes: values.sum(axes, keepdims=True),
     max=lambda values, axes: values.max(axes, keepdims=True),
     take_along_axis=np.take_along_axis,
+    scatter=None,
     arange=lambda count, _: np.arange(count),
     widest=lambda _: np.float64,
     stop_gradient=lambda values: values,
     vjp=None,
+    matrices=Matrices(
+        matmul=lambda a, b, dtype: np.asarray(a, dtype) @ np.asarray(b, dtype),
+        native_linear=lambda x, weight, bias: None,
+        zeros=_zeros,
+        scaled=lambda values, factor, dtype: np.asarray(values * factor, dtype),
+        map_rows=partial(map_rows, np, _zeros),
+    ),
+    matmul=np.matmul,
 )
 
 _DTYPES = frozenset(each.dtype for each in KERNEL_FORMATS)
@@ -85,6 +101,21 @@ def as_index(values: Any, argument: str, logits: Array, axis: int, ignore_index:
 
 def number(value: float, dtype: Any, first: Array) -> Array:
     return np.array(value, dtype)
+
+
+def extremes(array: Any) -> tuple[float, float] | None:
+    if array.ndim == 1 and array.dtype.kind == "i" and 0 < len(array) < 32:  # Quicker than NumPy's reductions.
+        values = array.tolist()
+        return min(values), max(values)
+    return (array.min().item(), array.max().item()) if array.size else None
+
+
+def from_host(values: Array, first: Array) -> Array:
+    return np.asarray(values, np.float64)
+
+
+def random_uniform(rng: Any, shape: tuple[int, ...], first: Array) -> Uniform:
+    return uniform_on_host(rng, shape), None, None
 
 
 def _layouts(inputs: Sequence[Any]) -> tuple[Any, ...] | None:
@@ -156,10 +187,10 @@ def _launcher(request: Request, scalars: Scalars, layouts: Any, out_layout: Any)
     return by_formula if plan is None else by_kernel
 
 
-def _run(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Array]:
+def _run(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Array | None = None) -> list[Array]:
     """Launch a call that an op makes to another, and which so needs no checks."""
     arrays = [None if each is None else np.asarray(each) for each in inputs]
-    return _launcher(request, scalars, _layouts(arrays), None)(arrays, None)
+    return _launcher(request, scalars, _layouts(arrays), None if out is None else _layout_of_out(out))(arrays, out)
 
 
 def _apart_from(out: Array, array: Array) -> Array:

@@ -27,9 +27,11 @@ from halfmax.core.formats import common_name
 from halfmax.core.formulas import Rows, pullback
 from halfmax.core.scalars import Scalars, row_scalars
 from halfmax.frontends import frontend_for
+from halfmax.frontends.symbolic import traceable
 from halfmax.ops.softmax import normalised
 
 
+@traceable
 def kl_divergence(
     p_logits: ArrayT | Numbers,
     q_logits: Any,
@@ -60,6 +62,7 @@ def kl_divergence(
     return frontend_for(p_logits).apply(KL_DIVERGENCE, inputs, axis, scalars, _KL_RESULTS)[0]
 
 
+@traceable
 def js_divergence(
     p_logits: ArrayT | Numbers,
     q_logits: Any,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from halfmax.core.formats import Array
+from halfmax.reference.attention import attention, attention_gradient
 from halfmax.reference.bounds import bound, errors, exact_and_bound, ulp_error, violations
 from halfmax.reference.divergences import js_divergence, kl_divergence
 from halfmax.reference.logsumexp_ops import logsumexp
@@ -14,6 +15,7 @@ from halfmax.reference.losses import (
     log_prob_and_entropy,
     log_prob_and_entropy_backward,
 )
+from halfmax.reference.sampling import sample, sampling_probabilities, topk_softmax, wrong_draws
 from halfmax.reference.softmax_ops import log_softmax, log_softmax_backward, softmax, softmax_backward
 
 OPS: dict[str, Callable[..., Array]] = {
@@ -23,6 +25,8 @@ OPS: dict[str, Callable[..., Array]] = {
 
 __all__ = [
     "OPS",
+    "attention",
+    "attention_gradient",
     "bound",
     "cross_entropy",
     "cross_entropy_and_grad",
@@ -37,8 +41,12 @@ __all__ = [
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
+    "sample",
+    "sampling_probabilities",
     "softmax",
     "softmax_backward",
+    "topk_softmax",
     "ulp_error",
     "violations",
+    "wrong_draws",
 ]

@@ -45,6 +45,11 @@ class Rates(NamedTuple):
     inv_temperature: float
     cap_rate: float
     """2 * log2(e) / softcap."""
+    x_factor: float
+    """1; but in a call with a bias, the s of `fields_with_bias`. T then stands for T * s in all the other fields."""
+    bias_factor: float
+    """T, rounded to the compute format."""
+    bias_factor_error: float
 
 
 class Args(NamedTuple):

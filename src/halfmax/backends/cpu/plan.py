@@ -16,10 +16,10 @@ from halfmax.backends.cpu.runtime.interface import FINISH, SUMMARIZE, Plan, buil
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.targets import Target, current_target
 from halfmax.backends.cpu.tuning import divide
-from halfmax.backends.cpu.variant import MASK, OUT, PER_ROW, SECOND, Variant
+from halfmax.backends.cpu.variant import FIRST, MASK, OUT, PER_ROW, SECOND, Variant
 from halfmax.core.declaration import Op, Request
 from halfmax.core.layouts import Axis
-from halfmax.core.scalars import LOG2_E, Scalars, temperature_fields
+from halfmax.core.scalars import LOG2_E, Scalars, fields_with_bias, temperature_fields
 
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]]
 """An array's shape, strides in bytes and dtype."""
@@ -47,9 +47,12 @@ def recipe_of(variant: Variant) -> Recipe:
 @lru_cache(maxsize=256)
 @rounding_to_nearest()
 def pack_scalars(scalars: Scalars) -> bytes:
-    """The scalars, followed by their `Rates` for float32 and for float64."""
+    """The scalars, followed by their `Rates` for float32 and for float64, and then those for a call with a bias."""
     in_float32 = Scalars() if scalars.need_float64() else scalars  # No float32 kernel will read them.
-    return SCALARS.pack(*scalars) + RATES.pack(*_rates(in_float32, 4)) + RATES.pack(*_rates(scalars, 8))
+    plain = [temperature_fields(in_float32.temperature, 4, True), temperature_fields(scalars.temperature, 8, True)]
+    cap_rate = scalars.softcap and 2 * float(LOG2_E) / scalars.softcap
+    rates = [Rates(**fields, cap_rate=cap_rate) for fields in (*plain, *map(fields_with_bias, plain))]
+    return SCALARS.pack(*scalars) + b"".join(RATES.pack(*each) for each in rates)
 
 
 def choose_variant(target: Target, request: Request, layouts: dict[str, Layout]) -> tuple[Variant, Geometry]:
@@ -65,11 +68,13 @@ def choose_variant(target: Target, request: Request, layouts: dict[str, Layout])
     itemsize = 8 if has_float64 or request.needs_float64 else 4
     width = target.vector_bytes // itemsize
 
-    # The loops follow the memory order of the largest input, which is the first unless that is broadcast.
-    lead = max(range(MASK), key=lambda slot: math.prod(layouts[names[slot]][0]) if names[slot] else 0)
     # Rows and inner axes under this length are faster transposed. Transposing two inputs costs twice as much.
     shortest = (2 if names[SECOND] else 4) * width
-    geometry = geometry_of(axes, request.axes, lead, itemsizes[lead], width, shortest)
+    # The loops follow the first input's memory order. If that is broadcast, they take the order that gathers least.
+    leads = [FIRST] if layouts[names[FIRST]][0] == shape else [slot for slot in range(MASK) if names[slot]]
+    geometries = {slot: geometry_of(axes, request.axes, slot, itemsizes[slot], width, shortest) for slot in leads}
+    lead = min(leads, key=lambda slot: sum(geometries[slot].gathered(itemsizes)))
+    geometry = geometries[lead]
 
     most_terms = geometry.block
     if geometry.tiling == "rows":
@@ -81,10 +86,8 @@ def choose_variant(target: Target, request: Request, layouts: dict[str, Layout])
         target=target,
         kernel=str(request.op.kernel),
         names=names,
-        storages=_storages([each and each[2] for each in given], is_paired),
-        gathered=tuple(
-            size > 0 and not geometry.is_packed(slot, size) for slot, size in enumerate(itemsizes[:PER_ROW])
-        ),
+        storages=_storages([each and each[2] for each in given], geometry, is_paired),
+        gathered=geometry.gathered(itemsizes),
         itemsize=itemsize,
         result_itemsize=np.dtype(request.dtype).itemsize,
         tiling=geometry.tiling,
@@ -110,7 +113,7 @@ def _names_by_slot(op: Op, layouts: dict[str, Layout]) -> tuple[str, ...]:
     return tuple(name if name in layouts else "" for name in by_slot)
 
 
-def _storages(dtypes: list[Any], is_paired: bool) -> tuple[Storage | None, ...]:
+def _storages(dtypes: list[Any], geometry: Geometry, is_paired: bool) -> tuple[Storage | None, ...]:
     has_short_nans = all(each is None or each.type.__name__ == "bfloat16" for each in dtypes[:MASK])
     return tuple(
         None
@@ -122,13 +125,7 @@ def _storages(dtypes: list[Any], is_paired: bool) -> tuple[Storage | None, ...]:
             keeps_subnormals=slot >= PER_ROW,
             is_paired=is_paired,
             has_short_nans=has_short_nans and slot == OUT,
+            is_broadcast=geometry.is_broadcast(slot),
         )
         for slot, dtype in enumerate(dtypes)
     )
-
-
-def _rates(scalars: Scalars, itemsize: int) -> Rates:
-    fields = temperature_fields(scalars.temperature, itemsize, True)
-    cap_rate = scalars.softcap and 2 * float(LOG2_E) / scalars.softcap
-    shared = [fields[name] for name in ("rate", "rate_error", "inv_rate", "step", "inv_step", "headroom")]
-    return Rates(*shared, 1 / scalars.temperature, cap_rate)  # type: ignore[call-arg]

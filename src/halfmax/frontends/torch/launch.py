@@ -20,6 +20,23 @@ from halfmax.core.declaration import Request
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.layouts import as_returned, plan_for_cpu, result_layouts
 from halfmax.frontends.torch import private
+from halfmax.frontends.torch.matrices import MATRICES
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_meta or not torch.is_autocast_enabled(a.device.type):
+        return a @ b
+    with torch.autocast(a.device.type, enabled=False):
+        return a @ b
+
+
+
+def _take_along_axis(values: Tensor, index: Tensor, axis: int) -> Tensor:
+    """`torch.take_along_dim` would turn an exported program's dynamic sizes into constants."""
+    sizes = [other if size == 1 else size for size, other in zip(values.shape, index.shape, strict=True)]
+    sizes[axis] = -1
+    return values.expand(sizes).gather(axis, index.long().expand(sizes))
+
 
 FRAMEWORK = formulas.Framework(
     xp=torch,
@@ -27,11 +44,14 @@ FRAMEWORK = formulas.Framework(
     # To PyTorch, no axes means all of them.
     sum=lambda values, axes: values.sum(axes, keepdim=True) if axes else values,
     max=lambda values, axes: values.amax(axes, keepdim=True) if axes else values,
-    take_along_axis=lambda values, index, axis: torch.take_along_dim(values, index.long(), axis),
+    take_along_axis=_take_along_axis,
+    scatter=lambda array, index, values, axis: array.scatter(axis, index, values),
     arange=lambda count, beside: torch.arange(count, device=beside.device),
     widest=lambda beside: torch.float64 if beside.is_cpu or beside.is_cuda else torch.float32,
     stop_gradient=lambda values: values.detach(),
+    matrices=MATRICES,
     vjp=lambda function, primal: torch.func.vjp(function, primal),
+    matmul=_matmul,
 )
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -59,7 +79,9 @@ def by_kernel(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Te
     """Class indices are checked only here, since only here are their values at hand under every transform."""
     for operand, index in zip(request.op.inputs, inputs, strict=True):
         if operand.kind == "index" and index is not None and index.is_cpu:
-            loss_arguments.check_index_range(index.numpy(), inputs[0].shape[request.axes[0]], scalars.ignore_index)
+            name, axis = operand.classes_of or (request.op.inputs[0].name, request.axes[0])
+            classes = inputs[[each.name for each in request.op.inputs].index(name)].shape[axis]
+            loss_arguments.check_index_range(index.numpy(), classes, scalars.ignore_index)
     return unchecked(request, scalars, inputs, out)
 
 

@@ -36,7 +36,7 @@ def build(variant: Variant, target: Target) -> tuple[list[Any], Config]:
 @kernel
 def work(constants: Config, task_address: int) -> None:
     config, task = as_config(constants), _task_at(task_address, 0)
-    rates = _rates_at(task.scalars + RATES_AT, config.compute.itemsize // 8)
+    rates = _rates_at(task.scalars + RATES_AT, config.compute.itemsize // 8 + 2 * config.has_bias)
     sizes, scalars = _sizes_at(task.args, 0), _scalars_at(task.scalars, 0)
     args = Args(sizes, scalars, rates, task.args + AXES_AT, task.operands, task.scratch, task.shared)
     earlier = unit_tile(config, args, task.first_unit)

@@ -28,6 +28,7 @@ from halfmax.backends.cpu.simd.types import (
     VecType,
     call,
     filled,
+    repeated,
     shuffled,
     suffix,
     tiled,
@@ -47,7 +48,7 @@ def stream(builder: Builder, storage: Value, address: Value) -> Value:
 
 @intrinsic
 def crossed(builder: Builder, storage: Value, address: Value, step: Value) -> Value:
-    """As many streams as a vector has lanes, `step` bytes apart, which are loaded and stored in bundles."""
+    """A pointer to one row for each lane, `step` bytes apart. Loads and stores through it transpose; see `quads`."""
     if storage.type == types.none:
         return Value(types.none, CONTEXT.get_dummy_value())
     return Value(CrossedType(storage.type.held), cgutils.pack_array(builder, [address.ir, step.ir]))
@@ -103,6 +104,7 @@ def store(builder: Builder, destination: Value, index: Value, count: Value, valu
 
 @intrinsic
 def store_record(builder: Builder, destination: Value, index: Value, pitch: Value, record: Value) -> None:
+    """Store the vectors of a nested tuple, `pitch` elements apart."""
     places, members = _places(builder, index, pitch), [record]
     while members:
         member = members.pop(0)
@@ -117,7 +119,7 @@ def store_record(builder: Builder, destination: Value, index: Value, pitch: Valu
 @intrinsic
 def prefetch(builder: Builder, lanes: Value, elements: Value, index: Value) -> None:
     """Ask for the cache lines of one load. Any address will do: a prefetch never faults."""
-    if elements.type == types.none:
+    if elements.type == types.none or elements.type.storage.is_broadcast:
         return
     start = _as_bytes(builder, _pointer(builder, elements, index.ir))
     for offset in range(0, lanes.type.held.width * elements.type.storage.itemsize, CACHE_LINE):
@@ -138,6 +140,8 @@ def _pointer(builder: Builder, elements: Value, index: Any) -> Any:
 
 
 def _bits_of(builder: Builder, lanes: Lanes, source: Value, index: Any, count: Any) -> Any:
+    if source.type.storage.is_broadcast:
+        return repeated(builder, builder.load(_pointer(builder, source, WORD(0)), align=1), lanes.width)
     pointer = _pointer(builder, source, index)
     if isinstance(source.type, CrossedType):
         return quads.load_pieces(builder, lanes.width, pointer, builder.extract_value(source.ir, 1))
