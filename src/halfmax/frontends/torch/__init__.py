@@ -4,7 +4,8 @@ A call goes straight down: `entry` checks it, `autograd` records it, and `launch
 a transform is watching, it passes through one of the `operators` on the way.
 """
 
-from halfmax.frontends.torch.entry import apply, as_floats, as_index, as_mask, number
+from halfmax.frontends.torch.conversions import as_floats, as_index, as_mask, number
+from halfmax.frontends.torch.entry import apply
 from halfmax.frontends.torch.launch import FRAMEWORK
 from halfmax.frontends.torch.randomness import extremes, from_host, random_uniform
 from halfmax.frontends.torch.registration import register

@@ -1,6 +1,5 @@
-"""A public call on tensors: converting and checking its arguments, and `out=`."""
+"""A public call on tensors: checking its arguments, and `out=`."""
 
-import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,19 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfmax.core import arguments, loss_arguments
-from halfmax.core.arguments import FORMAT_NAMES, format_name
+from halfmax.core.arguments import format_name
 from halfmax.core.declaration import Op, Request
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.requests import as_arrays, cached_request, checked_request, need_conversion, plain_axis
-from halfmax.frontends.torch import launch, operators, private
+from halfmax.frontends.torch import conversions, launch, operators, private
 from halfmax.frontends.torch.autograd import Call, Eager, differentiable, wants_gradient
-from halfmax.frontends.torch.launch import FRAMEWORK
-
-__all__ = ["FRAMEWORK"]
-
-_DTYPES = frozenset(getattr(torch, name) for name in FORMAT_NAMES)
-_SELF = sys.modules[__name__]
 
 
 def apply(
@@ -49,7 +41,7 @@ def apply(
             launch.on_cpu(request, scalars, plan, inputs, None) if plan else launch.by_kernel(request, scalars, inputs)
         )
 
-    tensors, dtype = as_arrays(_SELF, op, inputs, dtype, out)
+    tensors, dtype = as_arrays(conversions, op, inputs, dtype, out)
     if any([type(each).__name__ == "DTensor" for each in tensors]):
         import halfmax.frontends.torch.dtensor as dtensor  # Not earlier, since DTensor is slow to import.
 
@@ -75,52 +67,6 @@ def _plain_call(
     return request, launch.direct_plan(request, layouts)
 
 
-def as_floats(values: Any, argument: str, first: Any) -> Tensor:
-    # What has no float format of its own gets PyTorch's default, but is not narrowed beside float64.
-    if not isinstance(values, Tensor):
-        array = arguments.real_array(values, argument)
-        dtype = getattr(torch, format_name(array.dtype, argument)) if array is values else _default_dtype(first)
-        return torch.tensor(array.astype("float64"), dtype=dtype, device=first.device)
-    _check_beside(values, argument, first)
-    if values.dtype in _DTYPES:
-        return values
-    if values.dtype.is_complex:
-        raise arguments.not_real(argument, values.dtype)
-    tensor = values if values.dtype.is_floating_point else values.to(_default_dtype(first))
-    format_name(tensor.dtype, f"the format of {argument}")
-    return tensor
-
-
-def as_mask(values: Any, first: Tensor) -> Tensor:
-    if not isinstance(values, Tensor):
-        return torch.tensor(arguments.boolean_array(values).copy(), device=first.device)
-    _check_beside(values, "where", first)
-    if values.dtype != torch.bool:
-        raise arguments.not_boolean(values.dtype)
-    return values
-
-
-def as_index(values: Any, argument: str, logits: Tensor, axis: int, ignore_index: int) -> Tensor:
-    if not isinstance(values, Tensor):
-        values = torch.tensor(loss_arguments.index_array(values, argument).copy(), device=logits.device)
-    _check_beside(values, argument, logits)
-    if values.dtype.is_floating_point or values.dtype.is_complex or values.dtype == torch.bool:
-        raise loss_arguments.not_indices(argument, values.dtype)
-    loss_arguments.check_index_shape(argument, tuple(values.shape), tuple(logits.shape), axis)
-    if values.dtype == torch.uint64:
-        signed = values.long()
-        return torch.where(signed < 0, loss_arguments.LARGEST_INDEX, signed)
-    return values if values.dtype in (torch.int64, torch.int32) else values.long()
-
-
-def number(value: float, dtype: Any, first: Tensor) -> Tensor:
-    return torch.full((), value, dtype=dtype, device=first.device)
-
-
-def _default_dtype(first: Any) -> Any:
-    return torch.float64 if first is not None and first.dtype == torch.float64 else torch.get_default_dtype()
-
-
 def _autocast_widens(tensors: Sequence[Any]) -> bool:
     """Autocast runs PyTorch's softmax in float32 on accelerators, and leaves it alone on the CPU."""
     device, is_double = (
@@ -130,19 +76,10 @@ def _autocast_widens(tensors: Sequence[Any]) -> bool:
     return device not in ("cpu", "meta") and not is_double and torch.is_autocast_enabled(device)
 
 
-def _check_beside(tensor: Tensor, argument: str, first: Any) -> None:
-    if type(tensor) is not Tensor:
-        arguments.refuse_masked_array(tensor, argument)
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{argument} is a sparse or nested tensor; accepted: a dense one")
-    if first is not None and tensor.device != first.device:
-        raise ValueError(f"{argument} is on {tensor.device}; it must be on the input's device, {first.device}")
-
-
 def _check_out(out: Any, tensors: Sequence[Any]) -> None:
     if not isinstance(out, Tensor):
         raise TypeError(f"out is a {type(out).__name__}; accepted: a tensor, as the input is one")
-    _check_beside(out, "out", tensors[0])
+    conversions.check_beside(out, "out", tensors[0])
     if wants_gradient([*tensors, out]) or any([private.has_tangent(each) for each in (*tensors, out)]):
         raise RuntimeError("out= does not support automatic differentiation, but an argument requires a derivative")
 

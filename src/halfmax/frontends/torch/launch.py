@@ -30,7 +30,6 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
         return a @ b
 
 
-
 def _take_along_axis(values: Tensor, index: Tensor, axis: int) -> Tensor:
     """`torch.take_along_dim` would turn an exported program's dynamic sizes into constants."""
     sizes = [other if size == 1 else size for size, other in zip(values.shape, index.shape, strict=True)]

@@ -20,7 +20,7 @@ from halfmax.core.declaration import Op, Request
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.derivatives import input_gradients
 from halfmax.frontends.requests import checked_request
-from halfmax.frontends.torch import entry, launch
+from halfmax.frontends.torch import conversions, launch
 from halfmax.frontends.torch.autograd import wants_gradient
 
 IGNORED, ELSEWHERE = -1, -2
@@ -36,7 +36,7 @@ class Shards:
     rank: int
 
     FRAMEWORK = launch.FRAMEWORK
-    as_floats, as_index = staticmethod(entry.as_floats), staticmethod(entry.as_index)
+    as_floats, as_index = staticmethod(conversions.as_floats), staticmethod(conversions.as_index)
 
     @torch.compiler.disable
     def apply(
