@@ -35,9 +35,10 @@ def test_a_fault_gets_its_cause_and_no_other(causes, make, op, dtype, seed, monk
 
 @pytest.mark.parametrize(("causes", "make", "op", "dtype", "seed"), list(rotated(("", *s) for s in SOUND)))
 def test_a_sound_kernel_passes(causes, make, op, dtype, seed, monkeypatch):
-    if seed % 4:
+    is_thorough = seed % 4 == 0
+    if not is_thorough:
         try_fewer_lanes(monkeypatch)
-    verdict = hm.check(make(op), op, dtype, seed=seed, max_width=1100)
+    verdict = hm.check(make(op), op, dtype, seed=seed, max_width=1100, widths=None if is_thorough else WIDTHS)
     assert verdict.ok, str(verdict)
 
 

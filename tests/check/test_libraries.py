@@ -20,7 +20,10 @@ def causes(kernel, *arguments, **options):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_pytorch_softmax_and_backward_ops_are_sound(dtype):
-    assert not causes(partial(torch.softmax, dim=-1), "softmax", dtype, array="torch", device="cpu")
+    max_width = None if dtype == "float16" else 1100  # Only a float16 sum could overflow on the longest row.
+    assert not causes(
+        partial(torch.softmax, dim=-1), "softmax", dtype, array="torch", device="cpu", max_width=max_width
+    )
     for op in ("softmax_backward", "log_softmax_backward"):
         function = getattr(torch, f"_{op}_data")
         kernel = lambda y, dy, f=function: f(dy, y, -1, y.dtype)  # noqa: E731
