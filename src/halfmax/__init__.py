@@ -8,6 +8,7 @@ from halfmax import gaussians, reference, special, testing
 from halfmax.frontends.threads import get_num_threads, set_num_threads
 from halfmax.ops.attention import attention
 from halfmax.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
+from halfmax.ops.divergences import js_divergence, kl_divergence
 from halfmax.ops.linear import linear
 from halfmax.ops.linear_losses import linear_cross_entropy, linear_log_prob, linear_log_prob_and_entropy
 from halfmax.ops.logsumexp import logsumexp
@@ -32,6 +33,8 @@ __all__ = [
     "gaussians",
     "get_num_threads",
     "headroom",
+    "js_divergence",
+    "kl_divergence",
     "linear",
     "linear_cross_entropy",
     "linear_log_prob",
