@@ -5,6 +5,7 @@ import jax
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import hide_torchs_kernels
 
 import halfmax as hm
 from halfmax.backends.cpu import targets
@@ -51,7 +52,7 @@ def clear_plans():
 @pytest.fixture
 def without_kernels(monkeypatch):
     """PyTorch and JAX run the formulas, as they do on a device that has no kernels."""
-    monkeypatch.setattr("halfmax.frontends.torch.launch.has_kernels", lambda tensor: False)
+    hide_torchs_kernels(monkeypatch)
     monkeypatch.setattr("halfmax.frontends.jax.lowering.plan_for_cpu", lambda *_: (None, None))
     jax.clear_caches()
     yield

@@ -82,6 +82,13 @@ def beside_a_guard_page(array, side):
     return copy
 
 
+def hide_torchs_kernels(monkeypatch):
+    """CPU tensors then take the way of a device that has no kernels."""
+    monkeypatch.setattr("halfmax.frontends.torch.launch.has_kernels", lambda tensor: False)
+    monkeypatch.setattr("halfmax.frontends.torch.private.plain_cpu_layouts", lambda inputs: None)
+    monkeypatch.setattr("halfmax.frontends.torch.launch.run", None)
+
+
 def run_python(source, **environment):
     """Run a script in a new interpreter, and return what it printed."""
     return _run(["-c", textwrap.dedent(source)], 0, environment).stdout.strip()

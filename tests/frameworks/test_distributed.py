@@ -18,7 +18,10 @@ import halfmax.distributed as sharded
 from halfmax.verify.arrays import as_numpy, as_tensor
 
 ROOT = Path(__file__).parents[2]
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PYTHONPATH": str(ROOT / "tests")}
+ON_LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "src")]),
+}
 SHAPE = (3, 7, 600)
 SIZES = {2: {"even": None, "uneven": [500, 100]}, 3: {"even": None, "uneven": [399, 0, 201]}}
 WEIGHT = np.abs(logits(600, "float32", seed=4))

@@ -8,11 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.test_util import check_grads
-from support import LOOPS, assert_judged_right, assert_same_bits, labels, logits, stored
+from support import LOOPS, assert_judged_right, assert_same_bits, hide_torchs_kernels, labels, logits, stored
 from torch.nn import functional
 
 import halfmax as hm
-from halfmax.frontends.torch import launch
 from halfmax.verify.arrays import as_numpy, as_tensor
 
 X, SOFT = np.random.default_rng(0).normal(size=(2, 3, 4, 5))
@@ -180,7 +179,7 @@ def test_a_device_with_no_kernels_gets_the_same_values_and_gradients(name, monke
         return value, torch.autograd.grad(value.sum(), x)[0]
 
     expected = value_and_gradient()
-    monkeypatch.setattr(launch, "has_kernels", lambda _: False)
+    hide_torchs_kernels(monkeypatch)
     torch.testing.assert_close(value_and_gradient(), expected)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from support import hide_torchs_kernels
 
 from halfmax.verify.arrays import as_numpy, as_tensor
 
@@ -69,7 +70,7 @@ def _func_jacfwd(function, dy, *operands):
 
 def _on_another_device(function, *tensors):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("halfmax.frontends.torch.launch.has_kernels", lambda tensor: False)
+        hide_torchs_kernels(patch)
         return _backward(function, *tensors)
 
 

@@ -34,7 +34,7 @@ def loops_run(monkeypatch):
         return plan.make_plan(*arguments)
 
     monkeypatch.setattr(launch, "make_plan", noting)
-    monkeypatch.setattr(torch_launch, "on_cpu", lambda *_: pytest.fail("a CPU kernel was given a GPU's tensors"))
+    monkeypatch.setattr(torch_launch, "run", lambda *_: pytest.fail("a CPU kernel was given a GPU's tensors"))
     with a_gpu():
         yield shapes
 

@@ -76,8 +76,8 @@ def _with_derivatives_of_the_formula(request: Request, scalars: Scalars, inputs:
 class Call:
     """Not a tuple, which the transforms would take apart."""
 
-    def __init__(self, request: Request, scalars: Scalars, plan: Any = None) -> None:
-        self.request, self.scalars, self.plan = request, scalars, plan
+    def __init__(self, request: Request, scalars: Scalars, launcher: Any = None) -> None:
+        self.request, self.scalars, self.launcher = request, scalars, launcher
 
 
 def _save(ctx: Any, call: Call, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
@@ -145,9 +145,9 @@ class Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Tensor, ...]:
-        request, scalars, plan = call.request, call.scalars, call.plan
-        if plan:
-            results = launch.on_cpu(request, scalars, plan, inputs, None)
+        request, scalars = call.request, call.scalars
+        if call.launcher and not callable(request.op.kernel):
+            results = call.launcher(inputs)
         else:
             needs = zip(request.op.inputs, ctx.needs_input_grad[1:], strict=True)
             call = Call(request.keeping_for([each.name for each, is_wanted in needs if is_wanted]), scalars)

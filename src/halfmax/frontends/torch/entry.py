@@ -34,12 +34,7 @@ def apply(
     layouts = private.plain_cpu_layouts(inputs) if out is None else None
     call = layouts and _plain_call(op, layouts, axis, scalars, results, dtype, keepdims, options)
     if call:
-        request, plan = call
-        if wants_gradient(inputs):
-            return Eager.apply(Call(request, scalars, plan), *inputs)
-        return (
-            launch.on_cpu(request, scalars, plan, inputs, None) if plan else launch.by_kernel(request, scalars, inputs)
-        )
+        return Eager.apply(call, *inputs) if wants_gradient(inputs) else call.launcher(inputs)
 
     tensors, dtype = as_arrays(conversions, op, inputs, dtype, out)
     if any([type(each).__name__ == "DTensor" for each in tensors]):
@@ -60,11 +55,11 @@ def apply(
 def _plain_call(
     op: Op, layouts: Any, axis: Any, scalars: Scalars, results: Any, dtype: Any, keepdims: bool, options: Any
 ) -> Any:
-    """The request and its direct plan, or None if the inputs must be converted first."""
+    """A `Call` with its launcher, or None if the inputs must be converted first."""
     if need_conversion(op, [each and each[2] for each in layouts]):
         return None
     request = checked_request(op, layouts, axis, scalars, results, dtype, None, keepdims, options)
-    return request, launch.direct_plan(request, layouts)
+    return Call(request, scalars, launch.launcher(request, scalars, layouts))
 
 
 def _autocast_widens(tensors: Sequence[Any]) -> bool:

@@ -3,8 +3,8 @@
 import contextlib
 import importlib.util
 import os
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,9 @@ FRAMEWORK = formulas.Framework(
     matmul=_matmul,
 )
 
+Launcher = Callable[..., list[Tensor]]
+"""Takes the inputs, and perhaps `out`. It holds all that follows from a call, apart from where its tensors lie."""
+
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
@@ -90,15 +93,17 @@ def unchecked(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Te
         return formulas.evaluate(FRAMEWORK, request, scalars, inputs, unchecked)
     if any([each is not None and each.is_cuda for each in inputs]):
         return _on_gpu(request, scalars, inputs, out)
-    plan = cpu_plan(request, layouts_of(inputs), None if out is None else layouts_of([out])[0])
-    return on_cpu(request, scalars, plan, inputs, out)
+    out_layout = None if out is None else layouts_of([out])[0]
+    return _cpu_launcher(request, scalars, layouts_of(inputs), out_layout)(inputs, out)
 
 
 @lru_cache(maxsize=4096)
-def direct_plan(request: Request, layouts: tuple[Any, ...]) -> Any:
-    """The `cpu_plan`, if the op has a kernel of its own and no index to check; otherwise None."""
+def launcher(request: Request, scalars: Scalars, layouts: tuple[Any, ...]) -> Launcher:
+    """`by_kernel` for CPU tensors with these layouts, without the steps that they do not need."""
     has_index = any(each and operand.kind == "index" for operand, each in zip(request.op.inputs, layouts, strict=True))
-    return None if has_index or callable(request.op.kernel) else cpu_plan(request, layouts, None)
+    if has_index or callable(request.op.kernel):
+        return partial(by_kernel, request, scalars)
+    return _cpu_launcher(request, scalars, layouts, None)
 
 
 def layouts_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
@@ -112,37 +117,41 @@ def new_results(request: Request, inputs: Sequence[Any]) -> list[Tensor]:
 
 
 @lru_cache(maxsize=4096)
-def cpu_plan(request: Request, inputs: tuple[Any, ...], out: Any) -> tuple[Plan | None, list[Any]]:
-    """The plan, and each result's layout; None where that is the first input's, since `empty_like` is quicker."""
+def _cpu_plan(request: Request, inputs: tuple[Any, ...], out: Any) -> tuple[Plan | None, list[Callable[..., Tensor]]]:
+    """The plan, and for each result a function that allocates it beside the first input."""
     *in_bytes, out_in_bytes = [each and _in_numpys_terms(*each) for each in (*inputs, out)]
     plan, results = plan_for_cpu(request, in_bytes, out_in_bytes)
-    layouts = [
-        (shape, tuple([each // dtype.itemsize for each in strides]), getattr(torch, dtype.name))
-        for shape, strides, dtype in results
-    ]
-    return plan, [None if each == inputs[0] else each for each in layouts]
+    return plan, [torch.empty_like if each == in_bytes[0] else _allocator(*each) for each in results]
 
 
 def _in_numpys_terms(shape: Any, strides: tuple[int, ...], dtype: Any) -> tuple[Any, ...]:
     return tuple(shape), tuple([each * dtype.itemsize for each in strides]), np.dtype(str(dtype).removeprefix("torch."))
 
 
-def on_cpu(request: Request, scalars: Scalars, planned: Any, inputs: Sequence[Any], out: Tensor | None) -> list[Tensor]:
-    (plan, layouts), first, results, addresses = planned, inputs[0], [], []
-    for each in layouts:
-        if out is not None:
-            results.append(out)
-        else:
-            results.append(
-                torch.empty_like(first) if each is None else first.new_empty_strided(*each[:2], dtype=each[2])
-            )
-    if plan is None:
-        return _filled_by_formula(request, scalars, inputs, results)
-    for each in (*inputs, *results):
-        if each is not None:
-            addresses.append(each.data_ptr())
-    run(plan, pack_scalars(scalars), *addresses)
-    return results
+def _allocator(shape: Any, byte_strides: tuple[int, ...], dtype: Any) -> Callable[..., Tensor]:
+    strides, own = tuple([each // dtype.itemsize for each in byte_strides]), getattr(torch, dtype.name)
+    return lambda beside: beside.new_empty_strided(shape, strides, dtype=own)
+
+
+@lru_cache(maxsize=4096)
+def _cpu_launcher(request: Request, scalars: Scalars, layouts: tuple[Any, ...], out_layout: Any) -> Launcher:
+    """Apart from the plans, since a new temperature needs a new launcher but no new plan."""
+    plan, allocators = _cpu_plan(request, layouts, out_layout)
+    packed_scalars = pack_scalars(scalars)
+
+    def launch(inputs: Sequence[Any], out: Tensor | None = None) -> list[Tensor]:
+        results, addresses = [], []  # Plain loops, which for so few items are quicker than comprehensions.
+        for allocate in allocators:
+            results.append(allocate(inputs[0]) if out is None else out)
+        if plan is None:
+            return _filled_by_formula(request, scalars, inputs, results)
+        for each in (*inputs, *results):
+            if each is not None:
+                addresses.append(each.data_ptr())
+        run(plan, packed_scalars, *addresses)
+        return results
+
+    return launch
 
 
 def run(plan: Plan, packed_scalars: bytes, *addresses: int) -> None:

@@ -69,9 +69,9 @@ def can_launch(tensors: Sequence[Any]) -> bool:
 def compute(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
     """An op's values, with no derivative."""
     layouts = private.plain_cpu_layouts(inputs)
-    if layouts and (plan := launch.direct_plan(request, layouts)):
-        return launch.on_cpu(request, scalars, plan, inputs, None)
-    return (launch.by_kernel if layouts or can_launch(inputs) else call)(request, scalars, inputs)
+    if layouts:
+        return launch.launcher(request, scalars, layouts)(inputs)
+    return (launch.by_kernel if can_launch(inputs) else call)(request, scalars, inputs)
 
 
 def kernel(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
