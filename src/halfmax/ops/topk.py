@@ -1,9 +1,11 @@
 """The k most likely classes of each row, with their probabilities."""
 
 import math
+from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
+from halfmax.backends.cpu.sampling.layout import MAX_K, MAX_LENGTH
 from halfmax.core import arguments, loss_arguments
 from halfmax.core.arguments import Shape, alias, format_name
 from halfmax.core.array_types import ArrayT, Numbers
@@ -58,9 +60,8 @@ def topk_softmax(
         where = frontend.as_mask(where, logits)
         arguments.check_broadcasts(tuple(where.shape), tuple(logits.shape))
     scalars, options = row_scalars(temperature, 1.0, 0.0), (count, 1 if renormalize else 0, 1 if log else 0)
-    values, indices = frontend.apply(
-        TOPK_SOFTMAX, (logits, where), axis, scalars, ("top", "indices"), None, None, False, options
-    )
+    op = TOPK_SOFTMAX if count <= MAX_K and logits.shape[axis] <= MAX_LENGTH else SORTED_SOFTMAX
+    values, indices = frontend.apply(op, (logits, where), axis, scalars, ("top", "indices"), None, None, False, options)
     return values, indices
 
 
@@ -150,3 +151,5 @@ TOPK_SOFTMAX = declare(
         gradient=TOPK_SOFTMAX_GRADIENT,
     )
 )
+SORTED_SOFTMAX = declare(replace(TOPK_SOFTMAX, name="sorted_softmax", planner=None, kernel=_topk_softmax))
+"""Past the kernels' limits, the framework sorts and softmax's own kernel gives the values."""

@@ -10,7 +10,7 @@ from halfmax.backends.cpu.simd.arithmetic import maximum, minimum, polynomial, s
 from halfmax.backends.cpu.simd.grids import sum_of_lanes
 from halfmax.backends.cpu.simd.lanes import sum_of_vectors
 from halfmax.backends.cpu.simd.memory import load, store
-from halfmax.backends.cpu.simd.selection import first_lane, max_of_lanes
+from halfmax.backends.cpu.simd.selection import first_lane, max_of_lanes, next_below
 from halfmax.backends.cpu.simd.types import Stream, Vec
 
 ARITHMETIC_STEPS = 16
@@ -22,8 +22,8 @@ class Measure(NamedTuple):
 
     row_max: float
     rate: float
-    lowest: float
-    """The x - row_max at which a weight becomes 0."""
+    floor: float
+    """A logit at or below this has no weight."""
 
 
 class Weighted(NamedTuple):
@@ -44,32 +44,26 @@ class Split(NamedTuple):
 
 @kernel
 def counting(row_max: float) -> Measure:
-    return Measure(row_max, 0.0, -1.0)
+    return Measure(row_max, 0.0, -math.inf)
 
 
 @kernel
 def exponential(config: Config, row_max: float, temperature: float) -> Measure:
     rate = representable(config, LOG2_E / temperature)
-    return Measure(row_max, rate, -config.exponent_bias / rate)
-
-
-@kernel
-def weight_factors(config: Config, measure: Measure, x: Vec) -> tuple[Vec, Vec]:
-    """2**f and 2**n, whose product is the weight. A sum can then multiply and add in one instruction."""
-    distance = maximum(measure.lowest, x - measure.row_max)
-    fraction, power = reduce_range(config, distance, measure.rate, config.rounder + config.exponent_bias)
-    return polynomial(fraction, config.weight_coefficients), power
+    floor = representable(config, row_max - (config.exponent_bias - 4) / rate)  # Just before weights would underflow.
+    return Measure(row_max, rate, min(floor, next_below(splat(config.lanes, row_max))))
 
 
 @kernel
 def weights_of(config: Config, measure: Measure, x: Vec) -> Vec:
-    significand, power = weight_factors(config, measure, x)
-    return significand * power
+    """For a rate that is not 0. The error is below 2**-22, plus that of rounding x - row_max and the rate."""
+    fraction, power = reduce_range(config, x - measure.row_max, measure.rate, config.rounder + config.exponent_bias)
+    return where(x > measure.floor, polynomial(fraction, config.weight_coefficients) * power, 0.0)
 
 
 @kernel
 def weight_of(config: Config, measure: Measure, x: float) -> float:
-    return first_lane(weights_of(config, measure, splat(config.lanes, x)))
+    return first_lane(weights_of(config, measure, splat(config.lanes, x))) if measure.rate != 0 else 1.0
 
 
 @kernel

@@ -17,8 +17,8 @@ from halfmax.backends.cpu.sampling.bisection import (
     fill_weights,
     select,
     split,
-    weight_factors,
     weight_of,
+    weights_of,
 )
 from halfmax.backends.cpu.sampling.config import Config
 from halfmax.backends.cpu.sampling.layout import MAX_CANDIDATES
@@ -35,8 +35,9 @@ from halfmax.backends.cpu.sampling.rows import (
     pad,
     staging,
 )
-from halfmax.backends.cpu.simd.arithmetic import fma, splat, where
+from halfmax.backends.cpu.simd.arithmetic import splat, where
 from halfmax.backends.cpu.simd.grids import sum_of_lanes
+from halfmax.backends.cpu.simd.lanes import sum_of_vectors
 from halfmax.backends.cpu.simd.memory import store
 from halfmax.backends.cpu.simd.selection import (
     any_true,
@@ -66,12 +67,12 @@ def weigh(config: Config, args: Args, row: Row, measure: Measure, cut: Cut) -> f
     if ties_left == math.inf:  # Then they need not be counted.
         value, ties_left = next_below(splat(config.lanes, value)), 0.0
     masses, ties = block_table(config, args, layout.BLOCK_MASSES_AT), block_table(config, args, layout.BLOCK_TIES_AT)
-    total = 0.0
+    total, above = 0.0, Measure(measure.row_max, measure.rate, max(measure.floor, value))
     for number in range(block_count(config, row)):
         mass, largest = 0.0, block_maxima(config, args, number)
         write_item(ties, number, ties_left if value == cut.value else math.inf)
-        if any_true(largest > value):
-            mass = _weight_above(config, block_at(config, args, row, number), measure, value)
+        if any_true(largest > above.floor):
+            mass = _block_weight(config, block_at(config, args, row, number), above)
         if ties_left > 0 and any_true(largest >= value):
             block, equal = block_at(config, args, row, number), splat(config.bundle, 0.0)
             for index in range(0, block.size, config.bundle_width):
@@ -84,21 +85,15 @@ def weigh(config: Config, args: Args, row: Row, measure: Measure, cut: Cut) -> f
 
 
 @kernel
-def _weight_above(config: Config, block: Block, measure: Measure, value: float) -> float:
-    sums = splat(config.bundle, 0.0)
+def _block_weight(config: Config, block: Block, measure: Measure) -> float:
+    total = splat(config.lanes, 0.0)
     if measure.rate == 0:
         for index in range(0, block.size, config.bundle_width):
-            sums += where(logits(config, config.bundle, block, index) > value, 1.0, 0.0)
-    elif value == -math.inf:
-        for index in range(0, block.size, config.bundle_width):
-            significand, power = weight_factors(config, measure, logits(config, config.bundle, block, index))
-            sums = fma(significand, power, sums)
+            total += sum_of_vectors(where(logits(config, config.bundle, block, index) > measure.floor, 1.0, 0.0))
     else:
         for index in range(0, block.size, config.bundle_width):
-            x = logits(config, config.bundle, block, index)
-            significand, power = weight_factors(config, measure, x)
-            sums = fma(significand, where(x > value, power, 0.0), sums)
-    return sum_of_lanes(sums)
+            total += sum_of_vectors(weights_of(config, measure, logits(config, config.bundle, block, index)))
+    return sum_of_lanes(total)
 
 
 @subroutine

@@ -19,6 +19,7 @@ from halfmax.backends.cpu.sampling.rows import (
     find_maxima,
     in_scratch,
     logits,
+    packed,
     read_setting,
     row_at,
     task_at,
@@ -52,7 +53,11 @@ def _sample(config: Config, args: Args, scalars: Scalars, number: int) -> int:
     top_k = read_setting(config, args, layout.TOP_KS, number, scalars.top_k)
     top_p = read_setting(config, args, layout.TOP_PS, number, scalars.top_p)
     min_p = read_setting(config, args, layout.MIN_PS, number, scalars.min_p)
-    u, row, length = _uniform(config, args, number), row_at(config, args, number), args.sizes.length
+    u, row, length = (
+        _uniform(config, args, number),
+        packed(config, args, row_at(config, args, number)),
+        args.sizes.length,
+    )
     row_max = find_maxima(config, args, row)
     is_valid = (abs(row_max) < math.inf) & (temperature >= 0) & (temperature <= TEMPERATURE_LIMIT) & (top_k >= 0)
     if not is_valid & (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1) & (u >= 0) & (u < 1):
@@ -106,14 +111,14 @@ def _draw(config: Config, args: Args, row: Row, measure: Measure, cut: Cut, u: f
         x = logits(config, config.lanes, block, index)
         store(values, index, config.width, x)
         store(weights, index, config.width, where(x < cut.value, 0.0, weights_of(config, measure, x)))
-    mass = 0.0
-    for index in range(block.size):
+    mass, count = 0.0, min(block.size, row.length - number * config.block_length)
+    for index in range(count):
         if read_item(values, index) == cut.value:
             ties_left -= 1
             if ties_left < 0:
                 write_item(weights, index, 0.0)
         mass += read_item(weights, index)
-    return number * config.block_length + _invert(weights, block.size, fraction * mass)[0]
+    return number * config.block_length + _invert(weights, count, fraction * mass)[0]
 
 
 @kernel

@@ -50,11 +50,13 @@ LINE_BYTES = 8 * (1 + len(SLOTS))
 MAX_LENGTH = 1 << 24
 MAX_K = 1 << 16
 """Longer rows and larger k would not fit in scratch."""
+MAX_COPIED_LENGTH = 3 << 17
 MAX_CANDIDATES, MAX_SHORTLIST = 1 << 16, 1 << 15
 
 # Byte offsets in scratch. The arrays that are read side by side start in different cache sets.
 _MIB = 1 << 20
 STAGED_X_AT, STAGED_WHERE_AT = 0, _MIB // 2
+BLOCK_MASSES_AT, BLOCK_TIES_AT, MAXIMA_AT = _MIB, 2 * _MIB + 512, 3 * _MIB + 1024
+WEIGHTS_AT, CANDIDATES_AT, RANKED_AT = 7 * _MIB + 2048, 12 * _MIB, 13 * _MIB
+COPIED_X_AT, COPIED_WHERE_AT = 8 * _MIB, 11 * _MIB  # Only a row too long to copy needs this room for its weights.
 SHORTLIST_AT, POSITIONS_AT, TRUE_AT = 15 * _MIB + 256, 15 * _MIB + _MIB // 2, 16 * _MIB - 64
-BLOCK_MASSES_AT, BLOCK_TIES_AT = _MIB, 2 * _MIB + 512
-MAXIMA_AT, WEIGHTS_AT, CANDIDATES_AT, RANKED_AT = 3 * _MIB + 1024, 7 * _MIB + 2048, 12 * _MIB, 13 * _MIB

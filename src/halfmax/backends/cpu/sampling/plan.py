@@ -14,7 +14,8 @@ from halfmax.backends.cpu.targets import Target, current_target
 from halfmax.core.declaration import Request
 from halfmax.core.layouts import Axis, ceil_div, merged
 
-ELEMENTS_PER_TASK, ELEMENTS_PER_THREAD = 1 << 13, 1 << 15
+COST_PER_TASK, COST_PER_THREAD, ROW_COST = 1 << 13, 3 << 13, 256
+"""In the time of one exponential, about 0.3 ns."""
 MAX_SHORT_ROW_COST = 1 << 14
 """The kernel for short rows makes k passes, and other work worth about 8 more. It wins while length * (k + 8) is
 below this."""
@@ -56,10 +57,11 @@ def _plan(kernel: str, request: Request, layouts: dict[str, Layout]) -> Plan | N
         dtype.type.__name__, dtype.itemsize, not dtype.isnative, keeps_subnormals=True, is_paired=is_paired
     )
     rows_per_unit = target.vector_bytes // itemsize if kernel == "top_short" else 1
+    cost = ROW_COST + length * (3 if kernel == "top_short" else 1)
     workload = Workload(
         units=ceil_div(rows, rows_per_unit),
-        units_per_task=ceil_div(ELEMENTS_PER_TASK, rows_per_unit * length),
-        useful_threads=max(1, min(rows // rows_per_unit, rows * length // ELEMENTS_PER_THREAD)),
+        units_per_task=ceil_div(COST_PER_TASK, rows_per_unit * cost),
+        useful_threads=max(1, min(rows // rows_per_unit, rows * cost // COST_PER_THREAD)),
         flushes_subnormals=False,  # A subnormal logit may be the value of a cut.
     )
     recipe = recipe_of(Variant(kernel, storage, "where" in layouts, itemsize), target)

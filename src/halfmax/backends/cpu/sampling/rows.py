@@ -76,6 +76,21 @@ def row_at(config: Config, args: Args, number: int) -> Row:
 
 
 @kernel
+def packed(config: Config, args: Args, row: Row) -> Row:
+    """A strided row is gathered once if it fits in scratch. Otherwise each pass gathers its blocks again."""
+    if _is_packed(config, row) or row.length > layout.MAX_COPIED_LENGTH:
+        return row
+    x, mask = args.scratch + layout.COPIED_X_AT, args.scratch + layout.COPIED_WHERE_AT
+    _gather(config, row, 0, Block(x, mask, row.length))
+    return Row(x, mask, config.x.itemsize, 1, row.length)
+
+
+@kernel
+def _is_packed(config: Config, row: Row) -> bool:
+    return row.x_stride == config.x.itemsize and (row.where_stride == 1 or not config.has_mask)
+
+
+@kernel
 def write_index(config: Config, args: Args, address: int, index: int) -> None:
     if table_entry(args, ITEMSIZES, layout.INDICES) == 4:
         write_item(stream(config.int32, address), 0, index)
@@ -122,10 +137,7 @@ def block_at(config: Config, args: Args, row: Row, number: int) -> Block:
     """One of the row's blocks: where it lies if vectors can load it there, and otherwise copied to scratch."""
     first = number * config.block_length
     count = min(config.block_length, row.length - first)
-    is_packed = (row.x_stride == config.x.itemsize) & (count % config.bundle_width == 0)
-    if config.has_mask:
-        is_packed &= row.where_stride == 1
-    if is_packed:
+    if _is_packed(config, row) and count % config.bundle_width == 0:
         return Block(row.x + first * config.x.itemsize, row.where + first, count)
     return staged(config, args, row, first, count, 0)
 
@@ -135,16 +147,21 @@ def staged(config: Config, args: Args, row: Row, first: int, count: int, place: 
     """Copy part of a row to the staging area, from element `place` on, and pad it with -inf."""
     area = staging(args, (count + config.bundle_width - 1) & -config.bundle_width)
     block = Block(area.x + place * config.x.itemsize, area.where + place, area.size)
-    _gather(config.x, block.x, row.x, row.x_stride, first, count)
-    if config.has_mask:
-        _gather(config.mask, block.where, row.where, row.where_stride, first, count)
+    _gather(config, row, first, Block(block.x, block.where, count))
     for index in range(count, block.size, config.width):
         store(stream(config.x, block.x), index, config.width, splat(config.lanes, -math.inf))
     return block
 
 
 @kernel
-def _gather(storage: Storage, destination: int, source: int, stride: int, first: int, count: int) -> None:
+def _gather(config: Config, row: Row, first: int, destination: Block) -> None:
+    _copy(config.x, destination.x, row.x, row.x_stride, first, destination.size)
+    if config.has_mask:
+        _copy(config.mask, destination.where, row.where, row.where_stride, first, destination.size)
+
+
+@kernel
+def _copy(storage: Storage, destination: int, source: int, stride: int, first: int, count: int) -> None:
     if stride == storage.itemsize:
         copy_bytes(destination, source + first * stride, count * stride)
     else:
@@ -163,7 +180,7 @@ def logits(config: Config, lanes: Lanes, block: Block, index: int) -> Vec:
 
 @subroutine
 def find_maxima(config: Config, args: Args, row: Row) -> float:
-    """The row's maximum, which is +inf if it has a NaN. For each block, a vector of lane-wise maxima goes to scratch."""
+    """The row's maximum, or +inf if it has a NaN. For each block, a vector of lane-wise maxima goes to scratch."""
     maxima, row_max = in_scratch(config, args, layout.MAXIMA_AT), splat(config.lanes, -math.inf)
     blocks = block_count(config, row)
     for number in range(blocks):

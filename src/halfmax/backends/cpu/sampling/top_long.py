@@ -21,6 +21,7 @@ from halfmax.backends.cpu.sampling.rows import (
     find_maxima,
     in_scratch,
     logits,
+    packed,
     pad,
     row_at,
     staged,
@@ -59,7 +60,7 @@ def work(constants: Config, task_address: int) -> None:
     config, task = as_config(constants), task_at(task_address, 0)
     args = args_of(task)
     for number in range(task.first_unit, task.end_unit):
-        row, results = row_at(config, args, number), results_at(args, number)
+        row, results = packed(config, args, row_at(config, args, number)), results_at(args, number)
         row_max = find_maxima(config, args, row)
         if abs(row_max) < math.inf:
             _top(config, args, rates_of(config, task), row, row_max, results)
