@@ -2,6 +2,7 @@
 
 from halfmax import gaussians, reference, testing
 from halfmax.frontends.threads import get_num_threads, set_num_threads
+from halfmax.models import accelerate
 from halfmax.ops.attention import attention
 from halfmax.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
 from halfmax.ops.logsumexp import logsumexp
@@ -17,6 +18,7 @@ from halfmax.verify.headroom import headroom
 __version__ = "0.1.0"
 
 __all__ = [
+    "accelerate",
     "attention",
     "check",
     "compare",

@@ -1,0 +1,79 @@
+"""Whether a kernel should take a call. Each function gives the reason why not, or None.
+
+They are asked at every call, since a model can be moved, cast or traced after `accelerate`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_HALF_FORMATS = (torch.float16, torch.bfloat16)
+_FORMATS = (*_HALF_FORMATS, torch.float32)
+OTHER_DEVICE = "PyTorch's kernels are as fast on this device"
+
+# Up to this many rows, a product takes as long as reading its other operand does, whatever instructions it uses.
+FEW_ROWS = 4
+# Below this, the time to call a softmax kernel is more than the kernel saves.
+MIN_SOFTMAX_ELEMENTS = 16384
+
+
+def _formats_with_matrix_instructions() -> tuple[Any, ...]:
+    """The 16-bit formats that PyTorch multiplies without widening on this CPU, and so faster than float32 can be."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        return ()
+    features = getattr(torch.cpu, "get_capabilities", None)
+    if features is None:
+        return _HALF_FORMATS
+    needed = {
+        torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
+        torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+    }
+    return tuple(dtype for dtype, names in needed.items() if any(features().get(name) for name in names))
+
+
+NATIVE_FORMATS = _formats_with_matrix_instructions()
+
+
+def against_device(module: Any) -> str | None:
+    return None if all(each.is_cpu for each in module.parameters()) else OTHER_DEVICE
+
+
+def against_tensors(*tensors: Any) -> str | None:
+    """What rules out every kernel."""
+    for each in tensors:
+        if each is not None and (type(each) not in _PLAIN_TYPES or each.is_nested or each.layout != torch.strided):
+            return "a tensor is quantized, sharded, nested or otherwise not plain"
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return "a traced or exported model keeps PyTorch's operators"
+    return None
+
+
+def against_cpu_kernel(first: Any, *others: Any) -> str | None:
+    if reason := against_tensors(first, *others):
+        return reason
+    if not first.is_cpu:
+        return OTHER_DEVICE
+    return None if first.dtype in _FORMATS else "only float16, bfloat16 and float32 gain"
+
+
+def autocast_format(tensor: Tensor) -> Any:
+    """The format in which PyTorch would multiply it."""
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    is_cast = device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype in _FORMATS
+    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
+
+
+def against_product(dtype: Any, rows: int) -> str | None:
+    """For a linear layer's rows, or attention's queries."""
+    return None if rows <= FEW_ROWS else against_format(dtype)
+
+
+def against_format(dtype: Any) -> str | None:
+    """For a product with many rows."""
+    if dtype == torch.float32:
+        return "in float32, PyTorch is as fast on more than a few rows"
+    if dtype in NATIVE_FORMATS:
+        return "this CPU has 16-bit matrix instructions, which PyTorch uses on more than a few rows"
+    return None
