@@ -1,10 +1,15 @@
 """Half-precision kernels that store narrow, accumulate wide and round once."""
 
-from halfmax import gaussians, reference, testing
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from halfmax import gaussians, reference, special, testing
 from halfmax.frontends.threads import get_num_threads, set_num_threads
 from halfmax.models import accelerate
 from halfmax.ops.attention import attention
 from halfmax.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
+from halfmax.ops.linear import linear
 from halfmax.ops.logsumexp import logsumexp
 from halfmax.ops.row_losses import entropy, log_prob, log_prob_and_entropy
 from halfmax.ops.sampling import sample
@@ -28,6 +33,7 @@ __all__ = [
     "gaussians",
     "get_num_threads",
     "headroom",
+    "linear",
     "log_prob",
     "log_prob_and_entropy",
     "log_softmax",
@@ -39,6 +45,18 @@ __all__ = [
     "set_num_threads",
     "softmax",
     "softmax_backward",
+    "special",
     "testing",
     "topk_softmax",
 ]
+
+if TYPE_CHECKING:
+    from halfmax import distributed as distributed
+    from halfmax import nn as nn
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """The modules that import PyTorch are loaded when first used."""
+        if name in ("distributed", "nn"):
+            return import_module(f"halfmax.{name}")
+        raise AttributeError(f"module 'halfmax' has no attribute {name!r}")
