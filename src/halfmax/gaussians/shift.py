@@ -7,12 +7,13 @@ import numpy as np
 
 from halfmax.core.formats import Array
 from halfmax.core.memory import require_memory
-from halfmax.gaussians.api import chi2, is_tensor, render
+from halfmax.gaussians.api import chi2, render
 from halfmax.gaussians.problem import Problem, checked_options, numpy_argument, numpy_problem
+from halfmax.verify.arrays import as_numpy
 
 STEP = 0.01
 """A finite difference changes no mean or covariance by more than this fraction of its Gaussian's size."""
-LEAST_EIGENVALUE = 1e-8
+MIN_EIGENVALUE = 1e-8
 """Smaller eigenvalues of the normalised Fisher matrix are lost in float32's rounding, and count as 0."""
 
 _COMPUTES = ("float32", "float16")
@@ -21,7 +22,7 @@ _NAMES = ("flux", "mean", "cov", "background")
 
 class Shift(NamedTuple):
     bound: Any
-    """For each image: the model's rounding moves no parameter of any fit by more sigmas than this."""
+    """For each image, the most sigmas by which rounding the model to float16 can move any parameter of any fit."""
     parameters: Array | None
     """For each parameter in `jacobian`: its signed shift in sigmas, in a fit to all the images at once."""
 
@@ -46,14 +47,16 @@ def half_precision_shift(
     Args:
         jacobian: the derivatives of (flux, mean, cov), and optionally of background, by your P parameters. Each
             has the shape of `chi2`'s derivative by the same argument, after a first axis of length P.
+
+    >>> float(hm.gaussians.half_precision_shift([100], [[4, 4]], [np.eye(2)], np.zeros((9, 9)), 1.0).bound) < 0.05
+    True
     """
     given = dict(flux=flux, mean=mean, cov=cov, origin=origin, background=background, data=data, ierr=ierr)
-    options = checked_options(pixel, cutoff, "float32")
-    problem = numpy_problem({name: _off_device(each) for name, each in given.items()}, None, options)
+    problem = numpy_problem(given, None, checked_options(pixel, cutoff, "float32"))
     shape, settings = (problem.height, problem.width), dict(origin=origin, pixel=pixel, cutoff=cutoff)
     arguments = flux, mean, cov, data, ierr
     results = (chi2(*arguments, background=background, compute=each, **settings) for each in _COMPUTES)
-    single, half = (list(map(_off_device, each[1:])) for each in results)
+    single, half = ([as_numpy(gradient, "a result") for gradient in each[1:]] for each in results)
     fluxes = problem.restored(problem.flux)
     exact, rounded = (_wide_render(fluxes, mean, cov, shape, compute=each, **settings) for each in _COMPUTES)
     # In sigmas, a parameter's shift is the weighted error's dot product with a unit vector, so at most its norm.
@@ -62,24 +65,16 @@ def half_precision_shift(
     if jacobian is None:
         return Shift(bound, None)
 
-    slopes = _checked_jacobian([_off_device(each) for each in jacobian], single)
+    slopes = _checked_jacobian(list(jacobian), single)
     pull = sum(np.tensordot(slope, (b - a) / 2, a.ndim) for slope, a, b in zip(slopes, single, half, strict=True))
     covariance = _inverse(_information(problem, slopes))
     return Shift(bound, -(covariance @ pull) / np.sqrt(np.diag(covariance)))
 
 
 def _wide_render(flux: Array, *others: Any, **options: Any) -> Array:
-    """`render` in float64, by way of a total flux near 1, so that any units fit float32."""
+    """`render` with a float64 result. The total flux is scaled to about 1 meanwhile, so that any units fit float32."""
     unit = np.ldexp(0.5, np.frexp(abs(flux).sum(-1, keepdims=True))[1])
-    return _off_device(render(flux / unit, *others, **options)) * unit[..., None]
-
-
-def _off_device(values: Any) -> Any:
-    if not is_tensor(values):
-        return values
-    from halfmax.gaussians.tensors import as_numpy
-
-    return as_numpy(values)
+    return as_numpy(render(flux / unit, *others, **options), "a result") * unit[..., None]
 
 
 def _checked_jacobian(jacobian: list[Any], gradients: list[Array]) -> list[Array]:
@@ -133,7 +128,7 @@ def _inverse(information: Array) -> Array:
     if not scales.all():
         raise ValueError(f"parameter {np.argmin(scales)} of the jacobian changes no pixel that counts; leave it out")
     values, vectors = np.linalg.eigh(information / np.outer(scales, scales))
-    if (values < LEAST_EIGENVALUE).any():
+    if (values < MIN_EIGENVALUE).any():
         culprits = np.flatnonzero(abs(vectors[:, 0]) > 0.1 * abs(vectors[:, 0]).max()).tolist()
         raise ValueError(f"the data cannot tell parameters {culprits} of the jacobian apart; leave one of them out")
     return (vectors / values) @ vectors.T / np.outer(scales, scales)
