@@ -13,14 +13,21 @@ _SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "n
 # Large weights, so that attention is far from uniform and a wrong mask or scale shows.
 _DECODER = _TOKENS | _SIZES | {"num_key_value_heads": 2, "initializer_range": 0.25}
 _GEMMA = {"head_dim": 8, "sliding_window": 5, "query_pre_attn_scalar": 3}
-_BART = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in {"layers": 1, "attention_heads": 4, "ffn_dim": 48}.items()}
+_BART = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 1, "attention_heads": 4, "ffn_dim": 48}.items()
+}
 _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
 
 DECODERS = {
     "llama": ("LlamaForCausalLM", _DECODER | {"tie_word_embeddings": True}),
     "mistral": ("MistralForCausalLM", _DECODER | {"sliding_window": 5}),
     "qwen2": ("Qwen2ForCausalLM", _DECODER),
-    "gemma2": ("Gemma2ForCausalLM", _DECODER | _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        _DECODER | _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
     "cohere": ("CohereForCausalLM", _DECODER | {"logit_scale": 0.25}),
     "phi": ("PhiForCausalLM", _DECODER),
     "gpt2": ("GPT2LMHeadModel", _TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.25}),
@@ -28,7 +35,10 @@ DECODERS = {
 OTHERS = {
     "bert": ("BertForMaskedLM", _TOKENS | _SIZES | {"initializer_range": 0.25}),
     "t5": ("T5ForConditionalGeneration", _TOKENS | _T5 | {"decoder_start_token_id": 1}),
-    "bart": ("BartForConditionalGeneration", _TOKENS | _BART | {"d_model": 32, "init_std": 0.25, "forced_eos_token_id": None}),
+    "bart": (
+        "BartForConditionalGeneration",
+        _TOKENS | _BART | {"d_model": 32, "init_std": 0.25, "forced_eos_token_id": None},
+    ),
     "vit": ("ViTForImageClassification", _SIZES | {"image_size": 16, "patch_size": 4, "initializer_range": 0.25}),
 }
 UNKNOWN_ATTENTION = {

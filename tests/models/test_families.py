@@ -80,7 +80,11 @@ def test_an_eager_function_that_computes_something_else_is_left(monkeypatch):
     from transformers.models.llama import modeling_llama
 
     standard = modeling_llama.eager_attention_forward
-    monkeypatch.setattr(modeling_llama, "eager_attention_forward", lambda module, query, *args, **kwargs: standard(module, query.clamp(-1, 1), *args, **kwargs))
+    monkeypatch.setattr(
+        modeling_llama,
+        "eager_attention_forward",
+        lambda module, query, *args, **kwargs: standard(module, query.clamp(-1, 1), *args, **kwargs),
+    )
     assert "attention" not in hm.accelerate(build("llama", attn_implementation="eager")).replaced
 
 

@@ -15,7 +15,12 @@ FILTERS = {
     "none": [],
     "ties at the k-th": [hf.TopKLogitsWarper(2)],
     "k above the classes": [hf.TopKLogitsWarper(50)],
-    "all four": [hf.TemperatureLogitsWarper(2.0), hf.TopKLogitsWarper(7), hf.TopPLogitsWarper(0.9), hf.MinPLogitsWarper(0.3)],
+    "all four": [
+        hf.TemperatureLogitsWarper(2.0),
+        hf.TopKLogitsWarper(7),
+        hf.TopPLogitsWarper(0.9),
+        hf.MinPLogitsWarper(0.3),
+    ],
     "top-p of 0": [hf.TopPLogitsWarper(0.0)],
     "another order": [hf.TopPLogitsWarper(0.95), hf.TemperatureLogitsWarper(5.0)],
     "a filter that stays": [hf.TemperatureLogitsWarper(2.0), hf.EpsilonLogitsWarper(0.08)],
@@ -34,7 +39,13 @@ def test_tokens_have_transformers_distribution(name):
 
 def test_generate_draws_from_the_filtered_logits(calls):
     _, fast, _ = pair("llama")
-    options = {"do_sample": True, "top_k": 3, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    options = {
+        "do_sample": True,
+        "top_k": 3,
+        "max_new_tokens": 6,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     torch.manual_seed(0)
     result = fast.generate(**prompt(fast), **options)
     logits, tokens = torch.stack(result.logits, 1), result.sequences[:, -6:, None]
@@ -58,7 +69,11 @@ def test_scores_or_a_custom_processor_get_the_stock_sampler(options, reason):
     results = []
     for model in (fast, stock):
         torch.manual_seed(0)
-        results.append(model.generate(**prompt(model), do_sample=True, top_p=0.9, max_new_tokens=5, return_dict_in_generate=True, **options))
+        results.append(
+            model.generate(
+                **prompt(model), do_sample=True, top_p=0.9, max_new_tokens=5, return_dict_in_generate=True, **options
+            )
+        )
     assert torch.equal(results[0].sequences, results[1].sequences)
     torch.testing.assert_close(results[0].scores, results[1].scores, rtol=0, atol=1e-3)
     assert reason in reasons(report, "sampling")

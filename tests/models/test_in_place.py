@@ -39,7 +39,12 @@ def test_undo_restores_everything(family, calls):
 def test_modules_parameters_hooks_and_signatures_stay():
     def identity(model):
         members = [*model.named_modules(), *model.named_parameters(remove_duplicate=False)]
-        return [(name, id(each)) for name, each in members], list(model.state_dict()), repr(model), model.config.to_dict()
+        return (
+            [(name, id(each)) for name, each in members],
+            list(model.state_dict()),
+            repr(model),
+            model.config.to_dict(),
+        )
 
     model, seen = build("llama"), []
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: seen.append(1))
@@ -59,7 +64,9 @@ def test_a_model_with_the_same_config_does_not_change(calls):
     assert model.config._attn_implementation == "sdpa"
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["copy", "pickle"])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["copy", "pickle"]
+)
 def test_a_copy_is_accelerated_and_independent(clone, calls):
     stock, fast, report = pair("llama")
     logits, other = fast(**inputs(fast)).logits, clone(fast)
@@ -78,7 +85,9 @@ def test_a_saved_model_is_the_stock_one(tmp_path):
     stock, fast, _ = pair("llama")
     stock.save_pretrained(tmp_path / "stock")
     fast.save_pretrained(tmp_path / "fast")
-    ours, theirs = ({each.name: each.read_bytes() for each in (tmp_path / name).iterdir()} for name in ("fast", "stock"))
+    ours, theirs = (
+        {each.name: each.read_bytes() for each in (tmp_path / name).iterdir()} for name in ("fast", "stock")
+    )
     assert ours == theirs
 
 

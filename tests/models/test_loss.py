@@ -159,14 +159,18 @@ def test_under_autocast_the_formats_are_the_stock_ones():
 def test_trainer_with_lora_and_accumulation_follows_the_stock_model(is_accelerated_first, tmp_path, calls):
     def adapted(model):
         torch.manual_seed(0)
-        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"))
+        return peft.get_peft_model(
+            model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+        )
 
     def losses(model):
         batch = inputs(model, labels=True)
         rows = [{name: each[row] for name, each in batch.items()} for row in (0, 1, 2, 1)]
         options = {"max_steps": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
         options |= {"learning_rate": 0.05, "logging_steps": 1, "save_strategy": "no", "gradient_checkpointing": True}
-        trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, use_cpu=True, **options), train_dataset=rows)
+        trainer = transformers.Trainer(
+            model, transformers.TrainingArguments(tmp_path, use_cpu=True, **options), train_dataset=rows
+        )
         trainer.train()
         return [each["loss"] for each in trainer.state.log_history[:3]]
 

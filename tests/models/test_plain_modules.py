@@ -19,7 +19,9 @@ class Attention(nn.Module):
 
     def forward(self, x):
         query, key, value = F.linear(x, self.weight).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4)
-        return self.output(F.scaled_dot_product_attention(query[:, :, :6], key, value, **self.options).transpose(1, 2).flatten(2))
+        return self.output(
+            F.scaled_dot_product_attention(query[:, :, :6], key, value, **self.options).transpose(1, 2).flatten(2)
+        )
 
 
 def both(model):
@@ -74,7 +76,10 @@ def test_a_16_bit_linear_layer_is_halfmaxs_and_its_result_can_be_changed_in_plac
     assert torch.equal(model[0].bias.grad, (result > 0).sum((0, 1)).bfloat16())
 
 
-@pytest.mark.parametrize(("dtype", "native", "reason"), [(torch.float32, (), "float32"), (torch.bfloat16, (torch.bfloat16,), "matrix instructions")])
+@pytest.mark.parametrize(
+    ("dtype", "native", "reason"),
+    [(torch.float32, (), "float32"), (torch.bfloat16, (torch.bfloat16,), "matrix instructions")],
+)
 def test_what_would_be_no_faster_is_left(dtype, native, reason, monkeypatch, calls):
     monkeypatch.setattr("halfmax.models.choices.NATIVE_FORMATS", native)
     stock, x = nn.Linear(32, 48).to(dtype), torch.randn(200, 32).to(dtype)

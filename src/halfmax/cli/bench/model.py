@@ -74,4 +74,6 @@ def print_results(results: dict[str, Any]) -> None:
     output, errors = console(), results["errors"]
     output.print(f"{results['model']} in {results['dtype']}", results["report"], "", sep="\n", soft_wrap=True)
     output.print(table)
-    output.print(f"\nRMS error of the output against float32: {errors['before']:.3g} before, {errors['after']:.3g} after")
+    output.print(
+        f"\nRMS error of the output against float32: {errors['before']:.3g} before, {errors['after']:.3g} after"
+    )

@@ -93,7 +93,10 @@ def _attend(module: Any, query: Any, key: Any, value: Any, mask: Any, is_eager: 
         mask = mask.to(query.dtype)
     if (bias := given.get("position_bias")) is not None:
         if is_causal:
-            mask, is_causal = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=key.device).tril(), False
+            mask, is_causal = (
+                torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=key.device).tril(),
+                False,
+            )
         if mask is None:
             mask = bias
         else:

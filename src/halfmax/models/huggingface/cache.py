@@ -56,7 +56,9 @@ class AppendingWindowLayer(DynamicSlidingWindowLayer):
     buffers: tuple[Buffer, Buffer]
 
     def update(self: Any, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if getattr(self, "record_past", False) or not (_fits(self.keys, key_states) and _fits(self.values, value_states)):
+        if getattr(self, "record_past", False) or not (
+            _fits(self.keys, key_states) and _fits(self.values, value_states)
+        ):
             return super().update(key_states, value_states, *args, **kwargs)
         self.cumulative_length += key_states.shape[-2]
         keys, values = self.buffers[0].cat(self.keys, key_states), self.buffers[1].cat(self.values, value_states)

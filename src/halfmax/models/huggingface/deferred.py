@@ -15,7 +15,18 @@ from torch import Tensor
 Step = tuple[Callable[..., Tensor], tuple[Any, ...]]
 """A function of the logits, and its further arguments."""
 
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "is_cpu", "is_cuda", "is_nested")
+_PROPERTIES = (
+    "shape",
+    "ndim",
+    "dtype",
+    "device",
+    "layout",
+    "requires_grad",
+    "grad_fn",
+    "is_cpu",
+    "is_cuda",
+    "is_nested",
+)
 _NEED_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__, Tensor.__hash__),
@@ -117,7 +128,9 @@ class DeferredLogits(Tensor):
             return self
         is_scaling = function in MULTIPLY | DIVIDE and [type(each) for each in arguments] in ([int], [float])
         # Mixed-precision wrappers call `float` on every output.
-        if torch.is_grad_enabled() and (function is Tensor.float or (source.is_open[0] and (is_scaling or function in TANH))):
+        if torch.is_grad_enabled() and (
+            function is Tensor.float or (source.is_open[0] and (is_scaling or function in TANH))
+        ):
             dtype = torch.float32 if function is Tensor.float else source.dtype
             return _new(replace(source, dtype=dtype, steps=(*source.steps, (function, arguments))))
         return None

@@ -62,7 +62,12 @@ def _against_drawing(processors: list[Any], config: Any, input_ids: Tensor) -> s
 
 class Generating(Mixin):
     def _sample(
-        self: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **kwargs: Any
+        self: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **kwargs: Any,
     ) -> Any:
         if generation_config.do_sample:
             if reason := _against_drawing(logits_processor, generation_config, input_ids):

@@ -129,7 +129,10 @@ def causal_lm_loss(
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     target = shift_labels.reshape(-1).to(logits.device)
-    options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
+    options: dict[str, Any] = {
+        "ignore_index": ignore_index,
+        "reduction": "mean" if num_items_in_batch is None else "sum",
+    }
 
     def unfused(values: Tensor) -> Tensor:
         return cross_entropy(values.reshape(-1, vocab_size), target, **options)
@@ -159,7 +162,9 @@ def _fused(source: Source, target: Tensor, options: dict[str, Any]) -> Tensor | 
     if len(factors) > 1:
         return None
     ignored = options["ignore_index"]
-    log_probs = linear_log_prob(hidden, weight, target, linear_bias=bias, temperature=1 / factors[0], ignore_index=ignored)
+    log_probs = linear_log_prob(
+        hidden, weight, target, linear_bias=bias, temperature=1 / factors[0], ignore_index=ignored
+    )
     return -log_probs.sum() / (1 if options["reduction"] == "sum" else (target != ignored).sum())
 
 
