@@ -106,7 +106,6 @@ def test_the_benchmark_times_a_saved_model(family, tasks, tmp_path, capsys):
     assert 0 < results["errors"]["after"] < 2 * results["errors"]["before"]
 
 
-def test_the_benchmark_refuses_a_folder_without_a_model(tmp_path, capsys):
-    with pytest.raises(SystemExit, match="2"):
+def test_the_benchmark_refuses_a_folder_without_a_model(tmp_path):
+    with pytest.raises((OSError, ValueError), match=tmp_path.name):
         bench_model(str(tmp_path), "bfloat16", quick=True, seed=0, as_json=False)
-    assert str(tmp_path) in capsys.readouterr().err

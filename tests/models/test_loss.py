@@ -15,6 +15,10 @@ from halfmax.models.huggingface.deferred import DeferredLogits
 pytestmark = pytest.mark.usefixtures("every_call")
 
 
+def is_deferred(logits):
+    return type(logits) is DeferredLogits and logits.tensor.untyped_storage().size() <= 4
+
+
 def outputs(family="llama", **options):
     stock, fast, _ = pair(family)
     return fast, stock, *(model(**inputs(model, labels=True), **options) for model in (fast, stock))
@@ -24,10 +28,10 @@ def outputs(family="llama", **options):
 def test_logits_are_formed_on_first_use_and_are_differentiable(family):
     fast, stock, ours, theirs = outputs(family)
     assert (ours.logits.shape, ours.logits.dtype, ours.logits.requires_grad) == ((3, 13, CLASSES), torch.float32, True)
-    assert type(ours.logits) is DeferredLogits
+    assert is_deferred(ours.logits)
     for each in (ours, theirs):
         (each.loss + each.logits.square().mean()).backward()
-    assert type(ours.logits) is torch.Tensor
+    assert not is_deferred(ours.logits)
     assert_close(ours.logits, theirs.logits)
     assert_same_gradients(fast, stock)
 
@@ -115,7 +119,7 @@ def test_the_losss_options_are_honoured(family, options):
     assert_close(ours.loss, theirs.loss)
     (ours.loss + theirs.loss).backward()
     assert_same_gradients(fast, stock)
-    assert type(ours.logits) is DeferredLogits
+    assert is_deferred(ours.logits)
 
 
 def test_a_hook_that_changes_the_logits_changes_the_loss():
@@ -147,7 +151,7 @@ def test_a_custom_loss_function_is_left():
 def test_under_autocast_the_formats_are_the_stock_ones():
     with torch.autocast("cpu", torch.bfloat16):
         fast, _, ours, theirs = outputs()
-    assert type(ours.logits.float()) is DeferredLogits
+    assert is_deferred(ours.logits.float())
     ours.loss.backward()
     assert (ours.logits.dtype, ours.loss.dtype) == (theirs.logits.dtype, theirs.loss.dtype)
     assert fast.lm_head.weight.grad.dtype == torch.float32

@@ -141,8 +141,8 @@ def test_an_accelerated_model_can_be_exported(exporter):
     assert_close(EXPORTERS[exporter](both(stock)[0], x)(x), stock(x))
 
 
-def test_a_module_under_the_mode_compiles_whole(every_call):
+def test_a_module_with_functional_calls_compiles_whole(every_call):
     stock, x, graphs = Attention(is_causal=True), torch.randn(2, 9, 32), []
     compiled = torch.compile(both(stock)[0], fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     assert_close(compiled(x), stock(x))
-    assert "halfmax.attention" in graphs[0].code
+    assert "halfmax.linear" in graphs[0].code

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfmax.backends.cpu.targets import formats_with_matrix_instructions
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HALF_FORMATS = (torch.float16, torch.bfloat16)
 _FORMATS = (*_HALF_FORMATS, torch.float32)
@@ -19,21 +21,15 @@ FEW_ROWS = 4
 MIN_SOFTMAX_ELEMENTS = 16384
 
 
-def _formats_with_matrix_instructions() -> tuple[Any, ...]:
-    """The 16-bit formats that PyTorch multiplies without widening on this CPU, and so faster than float32 can be."""
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":
-        return ()
-    features = getattr(torch.cpu, "get_capabilities", None)
-    if features is None:
-        return _HALF_FORMATS
-    needed = {
-        torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
-        torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
-    }
-    return tuple(dtype for dtype, names in needed.items() if any(features().get(name) for name in names))
+def _native_formats() -> tuple[Any, ...]:
+    """The formats that PyTorch can multiply without widening on this CPU, and so faster than float32 arithmetic."""
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    on_arm = [name for name, feature in {"bfloat16": "bf16", "float16": "fp16_arith"}.items() if features.get(feature)]
+    with_library = on_arm if torch.backends.mkldnn.is_available() else []
+    return tuple(getattr(torch, name) for name in (*formats_with_matrix_instructions(), *with_library))
 
 
-NATIVE_FORMATS = _formats_with_matrix_instructions()
+NATIVE_FORMATS = _native_formats()
 
 
 def against_device(module: Any) -> str | None:

@@ -1,7 +1,8 @@
 """Modules that call `F.scaled_dot_product_attention` or `F.linear` themselves, as `nn.MultiheadAttention` does.
 
 While such a module runs on 16-bit input, a function mode sends those two calls to the kernels. A mode adds a few
-microseconds to every other call, which is why it is not put around the whole model.
+microseconds to every other call, which is why it is not put around the whole model. `torch.compile`
+cannot trace some functions under a mode, so there these modules run as they are.
 """
 
 import functools
@@ -29,7 +30,7 @@ class _Redirect(TorchFunctionMode):
         if function is nn.functional.scaled_dot_product_attention:
             result = try_attention(self.module, *args, **kwargs)
         elif function is nn.functional.linear and len(args) >= 2 and "out" not in kwargs:
-            result = layers.try_linear(self.module, *args[:2], args[2] if len(args) > 2 else kwargs.get("bias"))
+            result = layers.try_linear(self.module, args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"))
         elif function is nn.functional.multi_head_attention_forward and _redispatch is not None:
             with self:  # It is written in Python, and makes both calls.
                 return _redispatch(function, types, args, kwargs)
@@ -41,7 +42,7 @@ class Functional(Mixin):
     def _methods(cls: Any) -> dict[str, Any]:
         @functools.wraps(cls.forward)
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not _gains(self, [*args, *kwargs.values()]):
+            if torch.compiler.is_compiling() or not _gains(self, [*args, *kwargs.values()]):
                 return cls.forward(self, *args, **kwargs)
             with _Redirect(self):
                 return cls.forward(self, *args, **kwargs)
@@ -57,7 +58,7 @@ def _gains(module: Any, arguments: list[Any]) -> bool:
     if first is None:
         return False
     reason = choices.against_cpu_kernel(first) or choices.against_format(choices.autocast_format(first))
-    if reason is not None and not torch.compiler.is_compiling():
+    if reason is not None:
         note_fallback(module, _parts(module)[0], reason)
     return reason is None
 
@@ -82,7 +83,7 @@ def replace(module: Any) -> Decisions:
             mix_in(module, Functional)
         if not isinstance(module, nn.TransformerEncoderLayer):
             yield from ((part, reason) for part in parts)
-    elif "attention" in type(module).__name__.lower() and _has_softmax(module):
+    if "attention" not in parts and "attention" in type(module).__name__.lower() and _has_softmax(module):
         yield "attention", "an unknown variant, which the module computes step by step"
 
 

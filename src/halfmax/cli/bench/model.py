@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.table import Table
 
-from halfmax.cli.console import console, fail, print_json, progress_bar
+from halfmax.cli.console import console, print_json, progress_bar
 from halfmax.core.extras import import_extra
 from halfmax.models import accelerate
 
@@ -19,16 +19,12 @@ SECONDS_PER_SIDE = 4.0
 def bench_model(name: str, dtype: str | None, quick: bool, seed: int, as_json: bool) -> None:
     dtype = dtype or "bfloat16"
     if dtype not in FORMATS:
-        fail(f"--dtype is {dtype!r}; accepted with --model: {', '.join(FORMATS)}")
-    try:
-        import_extra("torch", "examples")
-        import_extra("transformers", "examples").logging.disable_progress_bar()
-        from halfmax.cli.bench.model_tasks import load
+        raise ValueError(f"--dtype is {dtype!r}; accepted with --model: {', '.join(FORMATS)}")
+    import_extra("torch", "examples")
+    import_extra("transformers", "examples").logging.disable_progress_bar()
+    from halfmax.cli.bench.model_tasks import load
 
-        stock = load(name, dtype)
-    except (ModuleNotFoundError, OSError, ValueError) as error:
-        fail(error)
-    results = {"model": name, "dtype": dtype} | measure(stock, quick, seed)
+    results = {"model": name, "dtype": dtype} | measure(load(name, dtype), quick, seed)
     (print_json if as_json else print_results)(results)
 
 

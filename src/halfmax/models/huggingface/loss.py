@@ -9,8 +9,6 @@ import functools
 import inspect
 import math
 import threading
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +19,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from halfmax.frontends.torch import private
 from halfmax.models import choices, layers
 from halfmax.models.huggingface import deferred
-from halfmax.models.huggingface.deferred import DeferredLogits, Source
+from halfmax.models.huggingface.deferred import DeferredLogits, Layer, Recipe
 from halfmax.models.mixins import Decisions, Mixin, mix_in, note_fallback, stock_class, words_in
 from halfmax.ops.cross_entropy import cross_entropy
 from halfmax.ops.linear import linear
@@ -32,7 +30,7 @@ class _Call(threading.local):
     """The call with labels that this thread is in."""
 
     head: Any = None
-    source: Source | None = None
+    layer: Layer | None = None
 
 
 _call = _Call()
@@ -52,9 +50,9 @@ class CausalModel(Mixin):
             try:
                 return cls.forward(self, *args, **kwargs)
             finally:
-                if _call.source is not None:
-                    _call.source.is_open[0] = False
-                _call.head = _call.source = None
+                if _call.layer is not None:
+                    _call.layer.is_in_model = False
+                _call.head = _call.layer = None
 
         return {"forward": forward}
 
@@ -85,9 +83,8 @@ class OutputLayer(Mixin):
                 note_fallback(self, "loss", reason)
                 return layers.Linear.forward(self, input)
             dtype = choices.autocast_format(weight)
-            logits = deferred.defer(functools.partial(_project, dtype), input, weight, bias, dtype)
-            _call.source = logits.source
-            return logits
+            _call.layer = Layer(input, weight, bias)
+            return deferred.defer(Recipe(functools.partial(_project, dtype), dtype), _call.layer)
 
         return {"forward": forward}
 
@@ -121,10 +118,12 @@ def causal_lm_loss(
     shift_labels: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """transformers' `ForCausalLMLoss`, with no float32 copy of the logits, and without the logits if they are deferred."""
-    is_deferred = type(logits) is DeferredLogits
+    """transformers' `ForCausalLMLoss`, with no float32 copy of the logits, and no logits if they are deferred."""
+    layer = logits.layer if type(logits) is DeferredLogits else None
+    if type(logits) is DeferredLogits and layer is None:
+        logits = logits.tensor
     is_usual = logits.shape[-1] == vocab_size and logits.dtype != torch.float64 and (logits.is_cpu or logits.is_cuda)
-    if not is_usual or (not is_deferred and choices.against_tensors(logits)):
+    if not is_usual or (layer is None and choices.against_tensors(logits)):
         return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
@@ -137,24 +136,24 @@ def causal_lm_loss(
     def unfused(values: Tensor) -> Tensor:
         return cross_entropy(values.reshape(-1, vocab_size), target, **options)
 
-    loss = _fused(logits.source, target, options) if is_deferred else None
-    loss = unfused(logits) if loss is None else _Reroute.apply(loss, logits, unfused)
+    loss = None if layer is None else _fused(logits.recipe, layer, target, options)
+    loss = unfused(logits) if loss is None else _Reroute.apply(loss, logits.tensor, logits.recipe, layer, unfused)
     if num_items_in_batch is None:
         return loss
     return loss / (num_items_in_batch.to(loss.device) if torch.is_tensor(num_items_in_batch) else num_items_in_batch)
 
 
-def _fused(source: Source, target: Tensor, options: dict[str, Any]) -> Tensor | None:
+def _fused(recipe: Recipe, layer: Layer, target: Tensor, options: dict[str, Any]) -> Tensor | None:
     """None if the steps after the output layer are neither a scaling nor a soft cap."""
     factors = [1.0]  # The product before each tanh, and after the last.
-    for function, arguments in source.steps:
+    for function, arguments in recipe.steps:
         if function in deferred.TANH:
             factors.append(1.0)
         elif arguments and arguments[0] <= 0:
             return None
         elif arguments:
             factors[-1] *= arguments[0] if function in deferred.MULTIPLY else 1 / arguments[0]
-    hidden, weight, bias = source.inputs
+    hidden, weight, bias = layer.inputs
     hidden = hidden.reshape(-1, hidden.shape[-1])
     if factors == [1.0] or (len(factors) == 2 and math.isclose(factors[0] * factors[1], 1, rel_tol=1e-12)):
         softcap = factors[1] if len(factors) == 2 else None
@@ -172,23 +171,20 @@ class _Reroute(torch.autograd.Function):
     """The fused loss, whose gradient goes through the logits after all if the program has asked to see it there."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, logits: DeferredLogits, unfused: Callable[[Tensor], Tensor]) -> Tensor:
-        source = logits.source
-        ctx.save_for_backward(*source.inputs)
-        ctx.logits, ctx.source, ctx.unfused = weakref.ref(logits), source, unfused
+    def forward(ctx: Any, loss: Tensor, placeholder: Tensor, recipe: Recipe, layer: Layer, unfused: Any) -> Tensor:
+        ctx.save_for_backward(*layer.inputs)
+        ctx.recipe, ctx.unfused = recipe, unfused
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-        logits = ctx.logits()
-        has_hooks = type(logits) is Tensor and (logits.retains_grad or logits._backward_hooks)
-        if not (ctx.source.is_watched or has_hooks):
-            return upstream, None, None
+        if not ctx.recipe.is_watched:
+            return upstream, None, None, None, None
         is_differentiated = torch.is_grad_enabled()
         with torch.enable_grad():
-            values = ctx.source.compute(ctx.saved_tensors)
+            values = ctx.recipe.compute(ctx.saved_tensors)
             loss = ctx.unfused(values)
-        return None, *torch.autograd.grad(loss, values, upstream, create_graph=is_differentiated), None
+        return None, *torch.autograd.grad(loss, values, upstream, create_graph=is_differentiated), None, None, None
 
 
 def replace(model: Any) -> Decisions:
