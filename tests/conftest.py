@@ -52,10 +52,13 @@ def clear_plans():
 @pytest.fixture
 def without_kernels(monkeypatch):
     """PyTorch and JAX run the formulas, as they do on a device that has no kernels."""
+    from halfmax.frontends.jax import lowering, primitive
+
     hide_torchs_kernels(monkeypatch)
-    monkeypatch.setattr("halfmax.frontends.jax.lowering.plan_for_cpu", lambda *_: (None, None))
+    primitive.lower_to(lowering.by_formula, "cpu")
     jax.clear_caches()
     yield
+    primitive.lower_to(lowering.by_kernel, "cpu")
     jax.clear_caches()
 
 

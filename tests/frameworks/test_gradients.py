@@ -35,14 +35,13 @@ MIXES = [(dtype, loop) for dtype, loop in zip([*FORMATS, "bfloat16"], LOOPS, str
 @both
 @pytest.mark.parametrize(("dtype", "loop"), MIXES)
 @pytest.mark.parametrize("op", ["softmax", "log_softmax"])
-def test_gradients_keep_the_backward_bound(differentiate, op, dtype, loop):
+def test_gradients_keep_their_bound(differentiate, op, dtype, loop):
     shape, axis = LOOPS[loop]
     for offset, spread, size in [(0, 3, 1), (-100, 10, 100), (222, 20, format_of(dtype).largest / 8)]:
         x, dy = logits(shape, dtype, spread, offset), logits(shape, dtype, size, size / 3, seed=1)
-        y, dx = differentiate(lambda x: getattr(hm, op)(x, axis), x, dy)
-        saved = y if op == "softmax" else reference.log_softmax(x, axis)
+        _, dx = differentiate(lambda x: getattr(hm, op)(x, axis), x, dy)
         assert dx.dtype == dtype
-        assert not reference.violations(dx, f"{op}_backward", saved, dy, axis=axis).any()
+        assert not reference.violations(dx, f"{op}_gradient", x, dy, axis=axis).any()
 
 
 @both

@@ -149,7 +149,8 @@ def evaluate(
     for name, shape, dtype, dropped in rows.signature.results:
         # Formulas may skip the statistics, since their gradients start again from the inputs.
         value = values[name] if name in values else xp.zeros_like(framework.arange(1, inputs[0])[0])
-        value = framework.cast(value * scalars.alpha if rows.uses("alpha") else value, getattr(xp, dtype))
+        value = value * scalars.alpha if rows.uses("alpha") else value
+        value = framework.cast(value, getattr(xp, dtype, dtype))  # NumPy knows bfloat16 only by its name.
         results.append(shapes.squeezed(value if value.shape == shape else xp.broadcast_to(value, shape), dropped))
     return results
 

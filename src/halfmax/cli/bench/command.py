@@ -14,6 +14,7 @@ from halfmax.cli import gpus
 from halfmax.cli.bench import plot as bench_plot
 from halfmax.cli.bench.cells import INTERFACES, Cell, Setting, measure, summarize
 from halfmax.cli.bench.gaussians_command import bench_gaussians
+from halfmax.cli.bench.model import bench_model
 from halfmax.cli.bench.ops import OPS
 from halfmax.cli.bench.peers import PEERS, installed_peers
 from halfmax.cli.bench.race_command import RACES, bench_race
@@ -53,6 +54,9 @@ def bench(
     quick: Annotated[bool, typer.Option("--quick", help="Softmax on four shapes in three formats.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every measurement as JSON.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw speed and error into this file.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Time this Hugging Face model instead, before and after hm.accelerate.")
+    ] = None,
     gaussians: Annotated[bool, typer.Option("--gaussians", help="Time gaussians.chi2 instead.")] = False,
     race: Annotated[str | None, typer.Option(help=f"Time one of these instead: {', '.join(RACES)}.")] = None,
 ) -> None:
@@ -62,6 +66,10 @@ def bench(
     many minutes. The losses run only if --op names them.
     """
     has_filters = any([op, shape, data, peer, after_matmul, fresh, own, plot, interface])
+    if model is not None:
+        if has_filters or race or gaussians or device != "cpu" or len(_split(dtype)) > 1:
+            raise ValueError("--model takes only one --dtype, --seed, --quick and --json")
+        return bench_model(model, next(iter(_chosen("--dtype", dtype, FORMATS)), None), quick, seed, as_json)
     if race is not None:
         if has_filters or dtype or gaussians or device != "cpu":
             raise ValueError("--race takes only --seed, --quick and --json")

@@ -208,6 +208,10 @@ def _transpose(upstreams: Any, *operands: Any, request: Request, given: tuple[bo
     return [by_place.get(place - 1) for place, is_given in enumerate(given) if is_given]
 
 
+def lower_to(how: Callable[..., list[Any]], platform: str | None) -> None:
+    mlir.register_lowering(ROWS, mlir.lower_fun(partial(_lowered, how)), platform=platform)
+
+
 ROWS = Primitive("halfmax")
 ROWS.multiple_results = True
 ROWS.def_impl(_eagerly)
@@ -215,5 +219,5 @@ ROWS.def_abstract_eval(_abstract)
 ad.primitive_jvps[ROWS] = _jvp
 ad.primitive_transposes[ROWS] = _transpose
 batching.primitive_batchers[ROWS] = _batch
-mlir.register_lowering(ROWS, mlir.lower_fun(partial(_lowered, by_formula)))
-mlir.register_lowering(ROWS, mlir.lower_fun(partial(_lowered, by_kernel)), platform="cpu")
+lower_to(by_formula, None)
+lower_to(by_kernel, "cpu")
