@@ -32,7 +32,7 @@ class Operand(NamedTuple):
     wide: bool = False
     """For a result: whether it is at least float32, whatever the request's format."""
     kept_for: str | None = None
-    """For a statistic that is costly: autograd asks for it, and only if this input wants a gradient."""
+    """Autograd computes this statistic, or saves this input of a gradient op, only if that input wants a gradient."""
     classes_of: tuple[str, int] | None = None
     """For an index: the input and the axis that it counts along, if not the first input's rows."""
 

@@ -38,8 +38,8 @@ class Framework(NamedTuple):
     stop_gradient: Callable[[Any], Any]
     vjp: Any
     matrices: Matrices
-    matmul: Callable[[Any, Any], Any]
-    """In the operands' own format, whatever autocast or JAX's default precision would choose."""
+    matmul: Callable[..., Any]
+    """`matmul(a, b, dtype=None)` works in `dtype`, by default a's, whatever autocast or JAX's precision would choose."""
     scan: Any = None
     """`jax.lax.scan`, where a Python loop would be unrolled."""
 

@@ -12,8 +12,6 @@ Step: TypeAlias = Callable[[Sequence[Any], dict[str, Any]], tuple[dict[str, Any]
 
 
 class Matrices(NamedTuple):
-    matmul: Callable[[Any, Any, Any], Any]
-    """a @ b, with products and sums in the given dtype, which is at least float32."""
     native_linear: Callable[[Any, Any, Any], Any]
     """The framework's own `x @ weight.T + bias` where that is faster than ours and as accurate; otherwise None."""
     zeros: Callable[[Shape, Any], Any]

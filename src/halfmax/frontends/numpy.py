@@ -36,13 +36,12 @@ FRAMEWORK = formulas.Framework(
     stop_gradient=lambda values: values,
     vjp=None,
     matrices=Matrices(
-        matmul=lambda a, b, dtype: np.asarray(a, dtype) @ np.asarray(b, dtype),
         native_linear=lambda x, weight, bias: None,
         zeros=_zeros,
         scaled=lambda values, factor, dtype: np.asarray(values * factor, dtype),
         map_rows=partial(map_rows, np, _zeros),
     ),
-    matmul=np.matmul,
+    matmul=lambda a, b, dtype=None: np.asarray(a, dtype) @ np.asarray(b, dtype),
 )
 
 _DTYPES = frozenset(each.dtype for each in KERNEL_FORMATS)

@@ -10,8 +10,10 @@ from halfmax.core.declaration import Op, Operand, Request, declare
 from halfmax.core.formulas import Rows, evaluate
 from halfmax.core.scalars import DEFAULT_SCALARS
 from halfmax.frontends import frontend_for
+from halfmax.frontends.symbolic import traceable
 
 
+@traceable
 def linear(x: ArrayT | Numbers, weight: Any, bias: Any = None, *, dtype: Any = None) -> ArrayT:
     """x @ weight.T + bias, summed in float32 or wider and rounded once.
 
@@ -106,7 +108,7 @@ def _result_shapes(request: Request, input_shapes: dict[str, Shape]) -> dict[str
 
 def _product(rows: Rows, x: Any, weight: Any, bias: Any) -> dict[str, Any]:
     x = x.mT if _is_transposed(rows.request, "x") else x
-    y = rows.framework.matrices.matmul(x, weight if _is_transposed(rows.request, "weight") else weight.mT, rows.dtype)
+    y = rows.framework.matmul(x, weight if _is_transposed(rows.request, "weight") else weight.mT, rows.dtype)
     return {"y": y if bias is None else y + rows.framework.cast(bias, rows.dtype)}
 
 
@@ -116,14 +118,15 @@ def _separate_axes(request: Request, input_shapes: dict[str, Shape]) -> int:
 
 def _gradient_shapes(request: Request, input_shapes: dict[str, Shape]) -> dict[str, Shape]:
     separate = _separate_axes(request, input_shapes)
-    shapes = gradient_shapes(input_shapes, separate, input_shapes["x"], input_shapes["weight"])
+    weight = input_shapes["weight"]
+    shapes = gradient_shapes(input_shapes, separate, (*input_shapes["dy"][:-1], weight[-1]), weight)
     return dict(zip(("dx", "dweight", "dbias"), shapes, strict=True))
 
 
-def _gradients(rows: Rows, x: Any, weight: Any, bias: Any, dy: Any) -> dict[str, Any]:
+def _gradients(rows: Rows, dy: Any, x: Any, weight: Any, bias: Any) -> dict[str, Any]:
     request, values = rows.request, {}
     separate = _separate_axes(request, {name: each.shape for name, each in rows.inputs.items() if each is not None})
-    new_axes = (..., *[None] * (x.ndim - 2 - separate), slice(None), slice(None))
+    new_axes = (..., *[None] * (dy.ndim - 2 - separate), slice(None), slice(None))
     if "dx" in request.results:
         values["dx"] = product(rows, dy, weight, None, request.dtype, ("weight",))
     if "dweight" in request.results:
@@ -141,7 +144,7 @@ X, WEIGHT, BIAS = Operand("x"), Operand("weight"), Operand("bias", per="class", 
 LINEAR_GRADIENT = declare(
     Op(
         "linear_gradient",
-        inputs=(X, WEIGHT, BIAS, Operand("dy", linear=True)),
+        inputs=(Operand("dy", linear=True), X._replace(optional=True, kept_for="weight"), WEIGHT, BIAS),
         outputs=(Operand("dx"), Operand("dweight", like="weight"), Operand("dbias", like="bias")),
         formula=_gradients,
         kernel=_gradients,

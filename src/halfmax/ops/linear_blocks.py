@@ -39,20 +39,21 @@ def result_shapes(request: Request, input_shapes: dict[str, Shape]) -> dict[str,
 
 
 def losses(rows: Rows, **inputs: Any) -> dict[str, Any]:
-    output, layer = rows.request.results[0], _Layer(rows)
+    output = rows.request.results[0]
+    layer = _Layer(rows, output)
     if rows.request.op.result(output).per == "row":
         return layer.run(rows.request.results, {}, {})
-    count = layer.divisor(output)
+    count = layer.divisor()
     kept = [name for name in LAYER if "unit_d" + name in rows.request.results and rows.run is not None]
     values = layer.run(("row_loss",), {"drow_loss": 1 / count} if kept else {}, dict.fromkeys(kept, layer.wide))
     # The mean of huge losses may be finite where their sum is not, so they are scaled down before they are added.
-    shrink = 1 / max(layer.row_count, 1) if output == "mean_loss" else 1.0
+    shrink = 1 / max(layer.row_count, 1) if layer.is_mean else 1.0
     total = rows.framework.sum(rows.framework.cast(values["row_loss"], rows.widest) * shrink, layer.row_axes)
     return {output: total / count / shrink, **{"unit_d" + name: values["d" + name] for name in kept}}
 
 
 def gradients(rows: Rows, **inputs: Any) -> dict[str, Any]:
-    layer, framework, request = _Layer(rows), rows.framework, rows.request
+    framework, request = rows.framework, rows.request
     wanted = {
         name: request.dtype if name == "hidden" else format_name(inputs[name].dtype, name)
         for name in LAYER
@@ -61,6 +62,7 @@ def gradients(rows: Rows, **inputs: Any) -> dict[str, Any]:
     upstreams = {each.name: inputs[each.name] for each in request.op.inputs if each.linear}
     upstreams = {name: each for name, each in upstreams.items() if each is not None}
     outputs = tuple([name.removeprefix("d") for name in upstreams])
+    layer = _Layer(rows, outputs[0])
     if outputs[0] in ("total_loss", "mean_loss"):
         (upstream,) = upstreams.values()
         if rows.run is not None and all([inputs["unit_d" + name] is not None for name in wanted]):
@@ -68,7 +70,7 @@ def gradients(rows: Rows, **inputs: Any) -> dict[str, Any]:
                 "d" + name: framework.matrices.scaled(inputs["unit_d" + name], upstream, getattr(rows.xp, dtype))
                 for name, dtype in wanted.items()
             }
-        upstreams = {"drow_loss": framework.cast(upstream, rows.widest) / layer.divisor(outputs[0])}
+        upstreams = {"drow_loss": framework.cast(upstream, rows.widest) / layer.divisor()}
         outputs = ("row_loss",)
     return layer.run(outputs, upstreams, wanted)
 
@@ -81,7 +83,8 @@ def _separate_axes(request: Request, input_shapes: dict[str, Shape]) -> int:
 class _Layer:
     """A call's parameters, with the shapes that suit a block: the separate axes, and then two."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, output: str) -> None:
+        self.is_mean = output == "mean_loss"
         self.rows, self.hidden, self.index = rows, rows.inputs["hidden"], rows.inputs["index"]
         input_shapes = {name: each.shape for name, each in rows.inputs.items() if each is not None}
         self.separate = separate = _separate_axes(rows.request, input_shapes)
@@ -99,21 +102,22 @@ class _Layer:
                 each if each is None or each.dtype.itemsize > 2 else rows.framework.cast(each, rows.dtype)
                 for each in (self.linear_weight, self.linear_bias, self.weight)
             ]
+        if self.weight is not None and self.is_mean and not rows.uses("z_loss"):
+            # Such a mean does not depend on the weights' scale, so it is chosen to keep each row's loss in range.
+            xp, weight = rows.xp, rows.framework.cast(self.weight, rows.widest)
+            largest = rows.framework.max(xp.abs(rows.framework.stop_gradient(weight)), (separate + 1,))
+            self.weight = weight / xp.where(xp.isfinite(largest) & (largest > 0), largest, 1.0)
 
-    def divisor(self, output: str) -> Any:
-        """What the sum of the rows' losses is divided by. For a mean, this also scales the class weights."""
+    def divisor(self) -> Any:
+        """What the sum of the rows' losses is divided by."""
         rows, xp, framework = self.rows, self.rows.xp, self.rows.framework
-        if output == "total_loss":
+        if not self.is_mean:
             return 1.0
         shares = framework.cast(self.index != rows.scalars.ignore_index, rows.widest)
         if self.weight is not None:
-            self.weight = framework.cast(self.weight, rows.widest)
-            if not rows.uses("z_loss"):  # Then the mean does not depend on their scale, and no row's loss overflows.
-                largest = framework.max(xp.abs(framework.stop_gradient(self.weight)), (self.separate + 1,))
-                self.weight = self.weight / xp.where(xp.isfinite(largest) & (largest > 0), largest, 1.0)
             index = xp.clip(self.index, 0, self.weight.shape[-1] - 1)
             picked = framework.take_along_axis(self._aligned(self.weight), index, index.ndim - 1)
-            shares = xp.where(shares > 0, picked, 0.0)
+            shares = xp.where(shares > 0, framework.cast(picked, rows.widest), 0.0)
         return framework.sum(shares, self.row_axes)
 
     def run(self, outputs: tuple[str, ...], upstreams: dict[str, Any], wanted: dict[str, str]) -> dict[str, Any]:

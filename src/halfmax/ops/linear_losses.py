@@ -10,6 +10,7 @@ from halfmax.core.declaration import Op, Operand, declare
 from halfmax.core.loss_arguments import LossOptions
 from halfmax.core.scalars import Scalars
 from halfmax.frontends import frontend_for
+from halfmax.frontends.symbolic import traceable
 from halfmax.ops import linear_blocks
 from halfmax.ops.cross_entropy import LOSSES, OUTPUT_OF_REDUCTION
 from halfmax.ops.linear import as_one_row, check_shapes
@@ -17,6 +18,7 @@ from halfmax.ops.linear_blocks import LAYER
 from halfmax.ops.row_losses import INDEX, WEIGHT, per_row
 
 
+@traceable
 def linear_cross_entropy(
     hidden: ArrayT | Numbers,
     linear_weight: Any,
@@ -62,6 +64,7 @@ def linear_cross_entropy(
     return call.run(op, scalars, (OUTPUT_OF_REDUCTION[reduction],), weight if call.classes else None)[0]
 
 
+@traceable
 def linear_log_prob(
     hidden: ArrayT | Numbers,
     linear_weight: Any,
@@ -81,6 +84,7 @@ def linear_log_prob(
     return _row_losses(("log_prob",), hidden, linear_weight, linear_bias, index, *options)[0]
 
 
+@traceable
 def linear_log_prob_and_entropy(
     hidden: ArrayT | Numbers,
     linear_weight: Any,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from halfmax.core.formats import Array
 from halfmax.reference.attention import attention, attention_gradient
 from halfmax.reference.bounds import bound, errors, exact_and_bound, ulp_error, violations
+from halfmax.reference.linear_ops import linear, linear_cross_entropy, linear_log_prob, linear_log_prob_and_entropy
 from halfmax.reference.logsumexp_ops import logsumexp
 from halfmax.reference.losses import (
     cross_entropy,
@@ -32,6 +33,10 @@ __all__ = [
     "entropy",
     "errors",
     "exact_and_bound",
+    "linear",
+    "linear_cross_entropy",
+    "linear_log_prob",
+    "linear_log_prob_and_entropy",
     "log_prob",
     "log_prob_and_entropy",
     "log_prob_and_entropy_backward",

@@ -18,7 +18,7 @@ from halfmax.core.declaration import Request
 from halfmax.core.formats import FLOAT32, Array
 from halfmax.core.layouts import dense_strides
 from halfmax.core.scalars import DEFAULT_SCALARS, Scalars
-from halfmax.frontends.jax.matrices import MATRICES
+from halfmax.frontends.jax.matrices import MATRICES, matmul
 from halfmax.frontends.layouts import plan_for_cpu
 
 FFI_TARGET = "halfmax_rows"
@@ -35,7 +35,7 @@ FRAMEWORK = formulas.Framework(
     stop_gradient=jax.lax.stop_gradient,
     vjp=jax.vjp,
     matrices=MATRICES,
-    matmul=lambda a, b: jnp.matmul(a, b, precision="highest"),
+    matmul=matmul,
     scan=jax.lax.scan,
 )
 

@@ -15,7 +15,8 @@ MAX_SKIPPING_ROWS = 256
 """A compiled loop's blocks have one size, so unwanted rows may pad its last one. This limits what they cost."""
 
 
-def _matmul(a: Any, b: Any, dtype: Any) -> Any:
+def matmul(a: Any, b: Any, dtype: Any = None) -> Any:
+    dtype = dtype or a.dtype
     if a.dtype != b.dtype or a.dtype.itemsize > jnp.dtype(dtype).itemsize:
         a, b = a.astype(dtype), b.astype(dtype)
     return jnp.matmul(a, b, precision="highest", preferred_element_type=dtype)
@@ -59,7 +60,6 @@ def _map_rows(
 
 
 MATRICES = Matrices(
-    matmul=_matmul,
     native_linear=lambda x, weight, bias: None,
     zeros=_zeros,
     scaled=lambda values, factor, dtype: (values * factor).astype(dtype),

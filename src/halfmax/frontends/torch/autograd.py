@@ -15,9 +15,13 @@ from halfmax.frontends.torch import launch, onnx, operators, private
 
 def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> Sequence[Tensor]:
     """An op's results, with whatever derivatives PyTorch may ask for."""
+    is_eager = private.is_eager() and not private.is_in_forward_mode()
     if not launch.has_kernels(inputs[0]):
+        # Differentiating a formula that works in blocks would keep every block.
+        if is_eager and request.op.result_shapes and request.op.gradient and wants_gradient(inputs):
+            return Eager.apply(Call(request, scalars), *inputs)
         return launch.by_formula(request, scalars, inputs)
-    if private.is_eager() and not private.is_in_forward_mode():
+    if is_eager:
         if wants_gradient(inputs):
             return Eager.apply(Call(request, scalars), *inputs)
         return operators.compute(request, scalars, inputs)
@@ -80,13 +84,18 @@ class Call:
         self.request, self.scalars, self.plan = request, scalars, plan
 
 
-def _save(ctx: Any, call: Call, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
+def _save(ctx: Any, call: Call, inputs: Sequence[Any], results: Sequence[Tensor], needs: Any = None) -> None:
     tensors = (*inputs, *results)
     ctx.call, ctx.described = call, [each is not None and (each.shape, each.dtype) for each in inputs]
-    ctx.saving = saving = _what_to_save(call.request, tuple([each is not None for each in inputs]))
+    ctx.saving = saving = _what_to_save(call.request, tuple([each is not None for each in inputs]), needs)
     ctx.save_for_backward(*map(tensors.__getitem__, saving.places))
     if saving.statistics:
         ctx.mark_non_differentiable(*map(results.__getitem__, saving.statistics))
+
+
+def _wanted(request: Request, needs: tuple[bool, ...] | None) -> list[str]:
+    """The inputs that want a gradient, by `needs_input_grad`. Without that, any may."""
+    return [each.name for place, each in enumerate(request.op.inputs, 1) if needs is None or needs[place]]
 
 
 class _Saving(NamedTuple):
@@ -100,12 +109,13 @@ class _Saving(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _what_to_save(request: Request, is_given: tuple[bool, ...]) -> _Saving:
+def _what_to_save(request: Request, is_given: tuple[bool, ...], needs: tuple[bool, ...] | None) -> _Saving:
     """What the gradient op needs; and all the inputs, if one of them can get its gradient only from the formula."""
     op = request.op
     given = [each for each, has in zip(op.inputs, is_given, strict=True) if has]
     by_kernel = [each.name for each in given if has_gradient_kernel(request, each.name)]
-    needed = [] if op.gradient is None else [each.name for each in op.gradient.inputs]
+    wanted = [None, *_wanted(request, needs)]
+    needed = [] if op.gradient is None else [each.name for each in op.gradient.inputs if each.kept_for in wanted]
     if any(each.kind == "float" and each.name not in by_kernel for each in given):
         needed += [each.name for each in given]
     places = {each.name: op.inputs.index(each) for each in given}
@@ -148,12 +158,13 @@ class Eager(torch.autograd.Function):
         request, scalars, plan = call.request, call.scalars, call.plan
         if plan:
             results = launch.on_cpu(request, scalars, plan, inputs, None)
-        else:
-            needs = zip(request.op.inputs, ctx.needs_input_grad[1:], strict=True)
-            call = Call(request.keeping_for([each.name for each, is_wanted in needs if is_wanted]), scalars)
+        elif launch.has_kernels(inputs[0]):
+            call = Call(request.keeping_for(_wanted(request, ctx.needs_input_grad)), scalars)
             results = operators.compute(call.request, scalars, inputs)
+        else:
+            results = [each.clone() for each in launch.by_formula(request, scalars, inputs)]  # No views.
         ctx.set_materialize_grads(False)
-        _save(ctx, call, inputs, results)
+        _save(ctx, call, inputs, results, ctx.needs_input_grad)
         return tuple(results[: len(request.results)])
 
     backward = staticmethod(_backward)

@@ -20,15 +20,7 @@ from halfmax.core.declaration import Request
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.layouts import as_returned, plan_for_cpu, result_layouts
 from halfmax.frontends.torch import private
-from halfmax.frontends.torch.matrices import MATRICES
-
-
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    if a.is_meta or not torch.is_autocast_enabled(a.device.type):
-        return a @ b
-    with torch.autocast(a.device.type, enabled=False):
-        return a @ b
-
+from halfmax.frontends.torch.matrices import MATRICES, matmul
 
 
 def _take_along_axis(values: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -51,7 +43,7 @@ FRAMEWORK = formulas.Framework(
     stop_gradient=lambda values: values.detach(),
     matrices=MATRICES,
     vjp=lambda function, primal: torch.func.vjp(function, primal),
-    matmul=_matmul,
+    matmul=matmul,
 )
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -17,8 +17,8 @@ MIN_NATIVE_ROWS, MIN_NATIVE_WEIGHTS = 17, 1 << 14
 _SCALED_AT_ONCE = 1 << 17
 
 
-def _matmul(a: Tensor, b: Tensor, dtype: Any) -> Tensor:
-    device = a.device.type
+def matmul(a: Tensor, b: Tensor, dtype: Any = None) -> Tensor:
+    device, dtype = a.device.type, dtype or a.dtype
     is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     with torch.autocast(device, enabled=False) if is_autocast else contextlib.nullcontext():
         if _suits_tensor_cores(a, b, dtype):
@@ -75,4 +75,4 @@ def _scaled(values: Tensor, factor: Tensor, dtype: Any) -> Tensor:
     return result
 
 
-MATRICES = Matrices(_matmul, _native_linear, _zeros, _scaled, partial(map_rows, torch, _zeros))
+MATRICES = Matrices(_native_linear, _zeros, _scaled, partial(map_rows, torch, _zeros))
