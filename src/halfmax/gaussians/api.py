@@ -3,8 +3,6 @@
 import sys
 from typing import Any
 
-import numpy as np
-
 from halfmax.gaussians import units
 from halfmax.gaussians.cpu.launch import Cpu
 from halfmax.gaussians.problem import Chi2, checked_options, numpy_problem
@@ -37,14 +35,17 @@ def render(
 
     Raises:
         ValueError: for a value that is not finite, or a covariance that is not positive definite or is too narrow.
+
+    >>> hm.gaussians.render([100], [[1, 0]], [np.eye(2)], (1, 3)).round(1)
+    array([[ 9.3, 14.6,  9.3]], dtype=float32)
     """
     given = dict(flux=flux, mean=mean, cov=cov, origin=origin)
-    if any(map(is_tensor, given.values())):
+    if any(map(_is_tensor, given.values())):
         from halfmax.gaussians import tensors
 
         return tensors.render(given, shape, pixel, cutoff, compute)
     problem = numpy_problem(given, shape, checked_options(pixel, cutoff, compute))
-    return problem.restored(*units.render(Cpu(), np, problem))
+    return problem.restored(*units.render(Cpu(), problem))
 
 
 def chi2(
@@ -69,16 +70,19 @@ def chi2(
         data: (..., H, W), floats or integers of any width and byte order.
         ierr: one over each pixel's standard deviation; it broadcasts to `data`. 0 masks a pixel, even a NaN.
         background: (...), a constant for each image.
+
+    >>> hm.gaussians.chi2([100], [[1, 0]], [np.eye(2)], data=[[9, 15, 9]], ierr=1.0).d_flux.round(3)
+    array([-0.027])
     """
     given = dict(flux=flux, mean=mean, cov=cov, origin=origin, background=background, data=data, ierr=ierr)
-    if any(map(is_tensor, given.values())):
+    if any(map(_is_tensor, given.values())):
         from halfmax.gaussians import tensors
 
         return tensors.chi2(given, pixel, cutoff, compute)
     problem = numpy_problem(given, None, checked_options(pixel, cutoff, compute))
-    return Chi2(*map(problem.restored, units.chi2(Cpu(), np, problem)))
+    return Chi2(*map(problem.restored, units.chi2(Cpu(), problem)))
 
 
-def is_tensor(values: Any) -> bool:
+def _is_tensor(values: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(values, torch.Tensor)
