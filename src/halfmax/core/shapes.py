@@ -15,6 +15,8 @@ def missing_axes(operand: Operand, ndim: int, rank: int, axes: tuple[int, ...]) 
     """Where an operand with `ndim` axes needs new ones of size 1, to be aligned at `rank`."""
     if ndim == rank or ndim == 0 or operand.per == "element":
         return tuple(range(rank - ndim))
+    if operand.per == "call":  # Its axes are those that `vmap` added.
+        return tuple(range(ndim, rank))
     return axes if operand.per == "row" else tuple([axis for axis in range(rank) if axis not in axes])
 
 

@@ -158,11 +158,12 @@ class Eager(torch.autograd.Function):
         request, scalars, plan = call.request, call.scalars, call.plan
         if plan:
             results = launch.on_cpu(request, scalars, plan, inputs, None)
-        elif launch.has_kernels(inputs[0]):
-            call = Call(request.keeping_for(_wanted(request, ctx.needs_input_grad)), scalars)
-            results = operators.compute(call.request, scalars, inputs)
         else:
-            results = [each.clone() for each in launch.by_formula(request, scalars, inputs)]  # No views.
+            compute = launch.by_formula
+            if launch.has_kernels(inputs[0]):
+                call, compute = Call(request.keeping_for(_wanted(request, ctx.needs_input_grad)), scalars), operators.compute
+            # Autograd would refuse to change a result in place, as in `loss /= steps`, if it took it for a view.
+            results = [each.detach() for each in compute(call.request, scalars, inputs)]
         ctx.set_materialize_grads(False)
         _save(ctx, call, inputs, results, ctx.needs_input_grad)
         return tuple(results[: len(request.results)])
