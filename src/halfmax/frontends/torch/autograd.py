@@ -80,8 +80,8 @@ def _with_derivatives_of_the_formula(request: Request, scalars: Scalars, inputs:
 class Call:
     """Not a tuple, which the transforms would take apart."""
 
-    def __init__(self, request: Request, scalars: Scalars, plan: Any = None) -> None:
-        self.request, self.scalars, self.plan = request, scalars, plan
+    def __init__(self, request: Request, scalars: Scalars, launcher: Any = None) -> None:
+        self.request, self.scalars, self.launcher = request, scalars, launcher
 
 
 def _save(ctx: Any, call: Call, inputs: Sequence[Any], results: Sequence[Tensor], needs: Any = None) -> None:
@@ -155,9 +155,9 @@ class Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Tensor, ...]:
-        request, scalars, plan = call.request, call.scalars, call.plan
-        if plan:
-            results = launch.on_cpu(request, scalars, plan, inputs, None)
+        request, scalars = call.request, call.scalars
+        if call.launcher and not callable(request.op.kernel):
+            results = call.launcher(inputs)
         else:
             compute = launch.by_formula
             if launch.has_kernels(inputs[0]):
