@@ -65,7 +65,9 @@ LAYOUTS = {
 )
 def test_any_shape_and_layout(leading, columns, depth, layouts):
     shapes = [(*leading, depth), (columns, depth), (columns,)]
-    assert_right(*[LAYOUTS[name](logits(each, "bfloat16", seed=len(each))) for name, each in zip(layouts, shapes, strict=True)])
+    assert_right(
+        *[LAYOUTS[name](logits(each, "bfloat16", seed=len(each))) for name, each in zip(layouts, shapes, strict=True)]
+    )
 
 
 @pytest.mark.parametrize("method", ["inner products", "packed"])
@@ -73,7 +75,9 @@ def test_any_shape_and_layout(leading, columns, depth, layouts):
 def test_a_long_sum_of_equal_terms_does_not_drift(method, depth):
     """Every rounding here errs the same way. One running sum would miss the bound, and by far for the longer one."""
     x = np.broadcast_to(np.float32(1), (METHODS[method][0], depth))
-    assert_judged_right(hm.linear(x, np.full((1, depth), 0.1, "float32"))[:1], "linear", x[:1], np.full((1, depth), 0.1, "float32"))
+    assert_judged_right(
+        hm.linear(x, np.full((1, depth), 0.1, "float32"))[:1], "linear", x[:1], np.full((1, depth), 0.1, "float32")
+    )
 
 
 def test_the_sum_and_the_bias_are_rounded_together():

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from linear.gradients import WAYS, tensor
 from support import assert_judged_right, assert_same_bits, logits
 
 import halfmax as hm
 from halfmax.verify.arrays import as_numpy
-from linear.gradients import WAYS, tensor
 
 
 def operands(leading, dtype="bfloat16", columns=37, depth=45):
@@ -51,9 +51,13 @@ def test_a_weight_shared_under_jax_vmap_gets_one_sum():
 @pytest.mark.parametrize("library", ["torch", "jax"])
 @pytest.mark.parametrize("batched", [(0, 0, None, None), (0, None, 0, None), (None, None, None, 0), (0, 0, 0, 0)])
 def test_vmap_gives_each_example_its_own_gradients(library, batched):
-    vmap, vjp, convert = (torch.vmap, torch.func.vjp, tensor) if library == "torch" else (jax.vmap, jax.vjp, jnp.asarray)
+    vmap, vjp, convert = (
+        (torch.vmap, torch.func.vjp, tensor) if library == "torch" else (jax.vmap, jax.vjp, jnp.asarray)
+    )
     plain = operands((2, 3))
-    arrays = [each if axis is None else np.stack([each, -np.flip(each)]) for each, axis in zip(plain, batched, strict=True)]
+    arrays = [
+        each if axis is None else np.stack([each, -np.flip(each)]) for each, axis in zip(plain, batched, strict=True)
+    ]
 
     def both(dy, *inputs):
         y, pull_back = vjp(hm.linear, *inputs)
@@ -68,7 +72,9 @@ def test_vmap_gives_each_example_its_own_gradients(library, batched):
 def test_higher_derivatives_and_forward_mode():
     inputs = [tensor(each).requires_grad_() for each in operands((17,), "float64", 17, 2)[1:]]
     inputs[1] = inputs[1].detach().repeat(1, 2)[:, ::2].requires_grad_()
-    assert torch.autograd.gradcheck(lambda *each: hm.linear(*each[:2]), inputs[:2], check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradcheck(
+        lambda *each: hm.linear(*each[:2]), inputs[:2], check_forward_ad=True, fast_mode=True
+    )
     assert torch.autograd.gradgradcheck(lambda *each: hm.linear(*each[:2]), inputs[:2], fast_mode=True)
 
 
@@ -83,7 +89,9 @@ def test_a_frozen_weight_does_not_keep_x():
     _, x, weight, _ = map(tensor, operands((3,)))
     y = hm.linear(x.requires_grad_(), weight)
     assert [each.data_ptr() for each in y.grad_fn.saved_tensors] == [weight.data_ptr()]
-    assert_judged_right(as_numpy(torch.autograd.grad(y, x, y)[0], "dx"), "linear", as_numpy(y, "y"), as_numpy(weight.T, "w"))
+    assert_judged_right(
+        as_numpy(torch.autograd.grad(y, x, y)[0], "dx"), "linear", as_numpy(y, "y"), as_numpy(weight.T, "w")
+    )
 
 
 @pytest.mark.parametrize("way", ["torch", "torch on another device"])

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from frameworks.ways import two_devices
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from linear.gradients import WAYS, tensor
 from support import assert_judged_right, assert_same_bits, labels, logits, run_python
 
 import halfmax as hm
 from halfmax.ops import linear_blocks
 from halfmax.verify.arrays import as_numpy
-from linear.gradients import WAYS, tensor
 
 CLASSES, SIZE = 301, 24
 LAYER = ("hidden", "linear_weight", "linear_bias")
@@ -99,7 +100,9 @@ def test_numpy_arrays_in_any_layout_and_alone_give_the_same_bits():
     index, hidden, weight, _ = layer((3, 41))
     log_prob = hm.linear_log_prob(hidden, weight, index)
     assert_judged_right(log_prob, "linear_log_prob", hidden, weight, index)
-    assert_same_bits(hm.linear_log_prob(hidden[::-1, :-1], np.asfortranarray(weight), index[::-1, :-1]), log_prob[::-1, :-1])
+    assert_same_bits(
+        hm.linear_log_prob(hidden[::-1, :-1], np.asfortranarray(weight), index[::-1, :-1]), log_prob[::-1, :-1]
+    )
     assert hm.linear_log_prob(hidden[2, 5], weight, index[2, 5]) == log_prob[2, 5] != 0
 
 
@@ -133,7 +136,9 @@ def test_ignored_rows_are_never_multiplied_and_a_sum_takes_three_products(monkey
     once = int((target >= 0).sum()) * CLASSES * SIZE
     for hidden_trains, weight_trains, expected in [(True, True, 3), (True, False, 2), (False, False, 1)]:
         products.clear()
-        loss = hm.linear_cross_entropy(hidden.requires_grad_(hidden_trains), weight.requires_grad_(weight_trains), target)
+        loss = hm.linear_cross_entropy(
+            hidden.requires_grad_(hidden_trains), weight.requires_grad_(weight_trains), target
+        )
         if hidden_trains:
             loss.backward()
         assert sum(products) == expected * once
@@ -166,7 +171,9 @@ def test_huge_class_weights_do_not_change_a_mean():
 
 @pytest.mark.parametrize("library", ["torch", "jax"])
 def test_vmap_gives_each_example_its_own_loss_and_gradient(library):
-    vmap, grad, convert = (torch.vmap, torch.func.grad, tensor) if library == "torch" else (jax.vmap, jax.grad, jnp.asarray)
+    vmap, grad, convert = (
+        (torch.vmap, torch.func.grad, tensor) if library == "torch" else (jax.vmap, jax.grad, jnp.asarray)
+    )
     target, hidden, weight, _ = layer((3, 41))
     inputs = [convert(each) for each in (hidden, weight, target)]
     losses = as_numpy(vmap(hm.linear_cross_entropy, (0, None, 0))(*inputs), "losses")
@@ -177,6 +184,18 @@ def test_vmap_gives_each_example_its_own_loss_and_gradient(library):
         assert_judged_right(gradients[place], "linear_cross_entropy_grad", *own, "linear_weight")
     summed = grad(lambda weight: vmap(hm.linear_cross_entropy, (0, None, 0))(inputs[0], weight, inputs[2]).sum())
     np.testing.assert_allclose(summed(inputs[1]), gradients.sum(0), atol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["shard_map", "explicit"])
+def test_rows_may_be_sharded_over_jax_devices(mode):
+    target, hidden, weight, _ = layer((200,))
+    loss, specs = partial(hm.linear_cross_entropy, reduction="sum"), (jax.P("devices"), jax.P(), jax.P("devices"))
+    with jax.set_mesh(two_devices(jax.sharding.AxisType.Explicit)):
+        total = jax.shard_map(lambda *each: jax.lax.psum(loss(*each), "devices"), in_specs=specs, out_specs=jax.P())
+        inputs = map(jax.device_put, (hidden, weight, target), specs)
+        gradients = jax.jit(jax.grad(total if mode == "shard_map" else loss, (0, 1)))(*inputs)
+    for by, gradient in zip(LAYER, gradients, strict=False):
+        assert_judged_right(gradient, "linear_cross_entropy_grad", hidden, weight, target, by, reduction="sum")
 
 
 def test_second_derivatives_and_the_class_weights_gradient_match_pytorchs():
@@ -207,7 +226,7 @@ def test_bad_input_is_refused(convert):
         hm.linear_log_prob(hidden, weight, target[1:])
     with pytest.raises(ValueError, match=r"weight has shape \(300,\)"):
         hm.linear_cross_entropy(hidden, weight, target, weight=bias[1:])
-    with pytest.raises(TypeError, match="target holds .*float32 data"):
+    with pytest.raises(TypeError, match=r"target holds .*float32 data"):
         hm.linear_cross_entropy(hidden, weight, hidden[:, 0])
 
 

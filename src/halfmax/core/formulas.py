@@ -39,7 +39,7 @@ class Framework(NamedTuple):
     vjp: Any
     matrices: Matrices
     matmul: Callable[..., Any]
-    """`matmul(a, b, dtype=None)` works in `dtype`, by default a's, whatever autocast or JAX's precision would choose."""
+    """`matmul(a, b, dtype=None)` works in `dtype`, by default a's, whatever autocast or JAX would choose."""
     scan: Any = None
     """`jax.lax.scan`, where a Python loop would be unrolled."""
 

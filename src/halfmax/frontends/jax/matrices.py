@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from halfmax.core.arguments import Shape
 from halfmax.core.layouts import ceil_div
 from halfmax.core.matrices import Matrices, Step, block_size
+from halfmax.frontends.jax.meshes import replicated, varying_alike
 
 MAX_SKIPPING_ROWS = 256
 """A compiled loop's blocks have one size, so unwanted rows may pad its last one. This limits what they cost."""
@@ -32,7 +33,7 @@ def _map_rows(
     """`core.matrices.map_rows` as one compiled loop. It can be differentiated unless it skips rows."""
     row_shape = arrays[0].shape[axis:-1]
     count = math.prod(row_shape)
-    arrays = [each.reshape(*each.shape[:axis], count, each.shape[-1]) for each in arrays]
+    arrays = [replicated(each).reshape(*each.shape[:axis], count, each.shape[-1]) for each in arrays]
     size = block_size(count, most if is_wanted is None else min(most, MAX_SKIPPING_ROWS))
     blocks = ceil_div(count, size)
     if blocks <= 1:
@@ -40,12 +41,13 @@ def _map_rows(
     else:
         places = jnp.arange(blocks * size)  # Those from `count` on are read as zeros, and not written.
         if is_wanted is not None:
-            (places,) = jnp.nonzero(is_wanted.reshape(-1), size=blocks * size, fill_value=count)
+            (places,) = jnp.nonzero(replicated(is_wanted).reshape(-1), size=blocks * size, fill_value=count)
             blocks = (is_wanted.sum() + size - 1) // size
 
         def one_block(number: Any, state: Any) -> Any:
             picked = jax.lax.dynamic_slice_in_dim(places, number * size, size)
             values, totals = step([jnp.take(each, picked, axis, fill_value=0) for each in arrays], state[1])
+            totals = dict(zip(totals, varying_alike([*totals.values(), arrays[0]]), strict=False))
             return {name: state[0][name].at[..., picked, :].set(values[name], mode="drop") for name in values}, totals
 
         values, totals = jax.eval_shape(lambda: step([each[..., :size, :] for each in arrays], {}))

@@ -19,12 +19,13 @@ from halfmax.core.declaration import Op, Operand, Request
 from halfmax.core.formulas import Rows
 from halfmax.frontends.derivatives import gradient_calls, has_gradient_kernel, input_gradients
 from halfmax.frontends.jax.lowering import FRAMEWORK, by_formula, by_kernel
+from halfmax.frontends.jax.meshes import varying_alike
 from halfmax.frontends.requests import batched
 
 
 def bind(request: Request, scalars: Any, inputs: Sequence[Any]) -> list[Any]:
     """`scalars` is their operand, or None for the defaults. The primitive takes only the operands that are given."""
-    operands = [scalars, *_varying_alike(inputs)]
+    operands = [scalars, *varying_alike(inputs)]
     given = tuple([each is not None for each in operands])
     return ROWS.bind(*[each for each in operands if each is not None], request=request, given=given)
 
@@ -36,19 +37,6 @@ def _spread(operands: Sequence[Any], given: tuple[bool, ...]) -> list[Any]:
     """Put None back for the operands that a call lacks."""
     remaining = iter(operands)
     return [next(remaining) if is_given else None for is_given in given]
-
-
-def _varying_alike(inputs: Sequence[Any]) -> list[Any]:
-    """Under `shard_map`, mark every input as varying over each mesh axis that any of them varies over.
-
-    The transpose of that cast is the sum over devices that a replicated input's gradient needs.
-    """
-    own: list[Any] = [frozenset() if each is None else jax.typeof(each).manual_axis_type.varying for each in inputs]
-    missing = [tuple(frozenset().union(*own) - each) for each in own]
-    return [
-        jax.lax.pcast(each, axes, to="varying") if axes and each is not None else each
-        for each, axes in zip(inputs, missing, strict=True)
-    ]
 
 
 def _abstract(*operands: Any, request: Request, given: tuple[bool, ...]) -> list[Any]:

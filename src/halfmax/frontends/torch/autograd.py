@@ -161,7 +161,10 @@ class Eager(torch.autograd.Function):
         else:
             compute = launch.by_formula
             if launch.has_kernels(inputs[0]):
-                call, compute = Call(request.keeping_for(_wanted(request, ctx.needs_input_grad)), scalars), operators.compute
+                call, compute = (
+                    Call(request.keeping_for(_wanted(request, ctx.needs_input_grad)), scalars),
+                    operators.compute,
+                )
             # Autograd would refuse to change a result in place, as in `loss /= steps`, if it took it for a view.
             results = [each.detach() for each in compute(call.request, scalars, inputs)]
         ctx.set_materialize_grads(False)

@@ -22,6 +22,7 @@ from halfmax.frontends.layouts import as_returned, plan_for_cpu, result_layouts
 from halfmax.frontends.torch import private
 from halfmax.frontends.torch.matrices import MATRICES, matmul
 
+
 def _take_along_axis(values: Tensor, index: Tensor, axis: int) -> Tensor:
     """`torch.take_along_dim` would turn an exported program's dynamic sizes into constants."""
     sizes = [other if size == 1 else size for size, other in zip(values.shape, index.shape, strict=True)]

@@ -18,7 +18,7 @@ WEIGHTS = [(576, 576), (1536, 576), (768, 3072), (4096, 4096), (50257, 768)]
 ROWS = [1, 4, 8, 32, 128, 1024]
 MAX_PRODUCTS = 2e10
 MAX_EMULATED_PRODUCTS = 2e9
-"""Without matrix instructions, PyTorch's 16-bit product takes seconds beyond this size, and is never the faster peer."""
+"""Without matrix instructions, PyTorch's 16-bit product takes seconds beyond this size, and never wins."""
 
 
 def races(seed: int, quick: bool) -> Iterator[Race]:
@@ -38,7 +38,9 @@ def races(seed: int, quick: bool) -> Iterator[Race]:
             case = f"{rows} x {inputs} x {outputs}"
             for name, weight in weights.items():
                 x, peers = wide_x.to(weight.dtype), {"float32": partial(functional.linear, wide_x, wide_weight)}
-                if name != "float32" and (products < MAX_EMULATED_PRODUCTS or name in formats_with_matrix_instructions()):
+                if name != "float32" and (
+                    products < MAX_EMULATED_PRODUCTS or name in formats_with_matrix_instructions()
+                ):
                     peers["16-bit"] = partial(functional.linear, x, weight)
                 if name != "float32" or place % 2 == 0:
                     group, ours = "float32" if name == "float32" else "16-bit", partial(hm.linear, x, weight)
