@@ -81,7 +81,9 @@ class Config(MathConfig):
         super().__init__(Lanes(variant.target, 8 * variant.itemsize), is_precise)
         self.op, self.tiling, self.finisher = op, tiling, finisher
         self.flag_storage = Storage("bool", 1)
-        self.operands = Operands(variant.names, variant.storages)
+        # Only lines are broadcast. Kernels use these storages for values of different rows, side by side in scratch.
+        in_scratch = tuple(each and each._replace(is_broadcast=False) for each in variant.storages)
+        self.operands = Operands(variant.names, in_scratch)
         self.itemsizes = tuple(each.itemsize if each else 0 for each in variant.storages[:PER_ROW])
         self.gathered, self.gathers = variant.gathered, any(variant.gathered)
         self.is_long, self.is_folded, self.is_split = variant.is_long, variant.is_folded, variant.is_split
