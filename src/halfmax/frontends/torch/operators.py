@@ -21,10 +21,10 @@ def schema(op: Op) -> str:
     options = ["int[] axes", "str results", "str dtype", "bool keepdims", "int batch_axes"]
     scalars = [f"{'int' if name == 'ignore_index' else 'float'} {name}" for name in op.scalars]
     arguments = tensors + options + scalars + [f"int {name}" for name in op.options]
-    return f"{op.name}({', '.join(arguments)}) -> Tensor{'[]' * _returns_list(op)}"
+    return f"{op.name}({', '.join(arguments)}) -> Tensor{'[]' * returns_list(op)}"
 
 
-def _returns_list(op: Op) -> bool:
+def returns_list(op: Op) -> bool:
     """A row op's gradient is one result a call, not a list, which `torch.autograd.functional` could not batch."""
     gives_one = op.result_shapes is None and any([each.linear for each in op.inputs])
     return len(op.outputs + op.statistics) > 1 and not gives_one
@@ -36,7 +36,7 @@ def call(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tens
     results = getattr(torch.ops.halfmax, op.name).default(
         *inputs, *options, *[getattr(scalars, name) for name in op.scalars], *map(int, request.options)
     )
-    return results if _returns_list(op) else [results]
+    return results if returns_list(op) else [results]
 
 
 def parsed(op: Op, arguments: Sequence[Any]) -> tuple[Request, Scalars, Sequence[Any]]:
@@ -58,7 +58,7 @@ def parsed(op: Op, arguments: Sequence[Any]) -> tuple[Request, Scalars, Sequence
 
 
 def returned(op: Op, results: Sequence[Any]) -> Any:
-    return list(results) if _returns_list(op) else results[0]
+    return list(results) if returns_list(op) else results[0]
 
 
 def can_launch(tensors: Sequence[Any]) -> bool:
