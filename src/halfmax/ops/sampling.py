@@ -13,6 +13,7 @@ from halfmax.core.declaration import WHERE, Op, Operand, declare
 from halfmax.core.scalars import Scalars
 from halfmax.frontends import Frontend, frontend_for
 from halfmax.frontends.randomness import from_float64
+from halfmax.frontends.symbolic import traceable
 from halfmax.ops.sampling_formula import sample_formula
 
 _RANGES = {
@@ -25,6 +26,7 @@ _RANGES = {
 """For each setting, its largest value and the words for its range. The least is 0."""
 
 
+@traceable
 def sample(
     logits: ArrayT | Numbers,
     axis: int = -1,

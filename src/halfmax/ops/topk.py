@@ -13,10 +13,12 @@ from halfmax.core.declaration import WHERE, Op, Operand, Request, declare
 from halfmax.core.formulas import Rows
 from halfmax.core.scalars import row_scalars
 from halfmax.frontends import frontend_for
+from halfmax.frontends.symbolic import traceable
 from halfmax.ops.sampling_formula import positions_along
 from halfmax.ops.softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRADIENT, SOFTMAX
 
 
+@traceable
 def topk_softmax(
     x: ArrayT | Numbers,
     k: int,
