@@ -8,7 +8,7 @@ from matplotlib.colors import PowerNorm
 from scipy import optimize
 
 from halfmax import gaussians
-from halfmax.core.plotting import new_figure
+from halfmax.plotting import new_figure
 
 NAMES = ["flux", "x", "y", "radius", "axis ratio", "angle"]
 TRUTH = np.array([[2500, 5025.3, 8021.6, 4.0, 0.45, 0.6], [1200, 5036.1, 8027.2, 2.5, 0.7, 2.2]])

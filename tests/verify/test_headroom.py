@@ -6,7 +6,7 @@ import torch
 
 import halfmax as hm
 from halfmax.core.formats import format_of
-from halfmax.core.plotting import new_figure
+from halfmax.plotting import new_figure
 from halfmax.verify.plots import draw_headroom
 
 

@@ -11,7 +11,7 @@ from halfmax.cli import files
 from halfmax.cli.console import console, print_json
 from halfmax.core.arguments import Shape
 from halfmax.core.formats import Array
-from halfmax.core.plotting import new_figure
+from halfmax.plotting import new_figure
 from halfmax.verify import comparison
 from halfmax.verify.headroom import headroom as measure
 from halfmax.verify.headroom import target_format

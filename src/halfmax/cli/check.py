@@ -16,7 +16,7 @@ from typer import Argument, Option
 
 from halfmax.cli import gpus
 from halfmax.cli.console import console, print_json, progress_bar
-from halfmax.core.plotting import new_figure
+from halfmax.plotting import new_figure
 from halfmax.verify import checking
 from halfmax.verify.checking.libraries import LAYOUTS
 from halfmax.verify.checking.ops import OPS

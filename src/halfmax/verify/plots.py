@@ -1,4 +1,4 @@
-"""Pictures of the reports, drawn on a figure from `halfmax.core.plotting.new_figure`."""
+"""Pictures of the reports, drawn on a figure from `halfmax.plotting.new_figure`."""
 
 import math
 from collections import Counter

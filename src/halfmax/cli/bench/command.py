@@ -25,7 +25,7 @@ from halfmax.cli.info import environment
 from halfmax.core.arguments import real_array, reduced_axes
 from halfmax.core.formats import KERNEL_FORMATS
 from halfmax.core.memory import require_memory
-from halfmax.core.plotting import new_figure
+from halfmax.plotting import new_figure
 
 FORMATS = {each.name: each for each in KERNEL_FORMATS}
 NAMED = {each.name: each for each in (*GRID, CALL_COST)}
