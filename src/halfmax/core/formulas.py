@@ -30,7 +30,7 @@ class Framework(NamedTuple):
     max: Callable[[Any, tuple[int, ...]], Any]
     take_along_axis: Callable[[Any, Any, int], Any]
     scatter: Any
-    """Like NumPy's `put_along_axis`, but it gives a new array. Only derivatives use it."""
+    """`scatter(array, index, values, axis)` adds the values at those indices of a copy. Only derivatives use it."""
     arange: Callable[[int, Any], Any]
     """0, 1, 2 and so on, on the device of an array."""
     widest: Callable[[Any], Any]

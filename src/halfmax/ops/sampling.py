@@ -12,7 +12,7 @@ from halfmax.core.array_types import ArrayT, Numbers
 from halfmax.core.declaration import WHERE, Op, Operand, declare
 from halfmax.core.scalars import Scalars
 from halfmax.frontends import Frontend, frontend_for
-from halfmax.frontends.randomness import from_float64
+from halfmax.frontends.randomness import Uniform, from_float64
 from halfmax.frontends.symbolic import traceable
 from halfmax.ops.sampling_formula import sample_formula
 
@@ -85,6 +85,7 @@ def sample(
         temperature, top_k, top_ks, keep_ties = 1.0, 1.0, None, False
     scalars = Scalars(temperature, top_k=top_k, top_p=top_p, min_p=min_p)
 
+    u: Uniform
     if uniform is None:
         u = frontend.random_uniform(rng, rows, x)
     elif rng is not None:

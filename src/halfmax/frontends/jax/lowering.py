@@ -23,13 +23,19 @@ from halfmax.frontends.layouts import plan_for_cpu
 
 FFI_TARGET = "halfmax_rows"
 
+
+def _scatter(array: Any, index: Any, values: Any, axis: int) -> Any:
+    """As the transpose of a gather, since `put_along_axis` refuses explicitly sharded arrays."""
+    return array + jax.vjp(lambda each: jnp.take_along_axis(each, index, axis), array)[1](values)[0]
+
+
 FRAMEWORK = formulas.Framework(
     xp=jnp,
     cast=lambda values, dtype: jnp.asarray(values, jax.dtypes.canonicalize_dtype(dtype)),
     sum=lambda values, axes: values.sum(axes, keepdims=True),
     max=lambda values, axes: values.max(axes, keepdims=True),
     take_along_axis=jnp.take_along_axis,
-    scatter=lambda array, index, values, axis: jnp.put_along_axis(array, index, values, axis, inplace=False),
+    scatter=_scatter,
     arange=lambda count, _: jnp.arange(count),
     widest=lambda _: jnp.float64 if jax.config.jax_enable_x64 else jnp.float32,
     stop_gradient=jax.lax.stop_gradient,

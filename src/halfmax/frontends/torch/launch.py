@@ -37,7 +37,7 @@ FRAMEWORK = formulas.Framework(
     sum=lambda values, axes: values.sum(axes, keepdim=True) if axes else values,
     max=lambda values, axes: values.amax(axes, keepdim=True) if axes else values,
     take_along_axis=_take_along_axis,
-    scatter=lambda array, index, values, axis: array.scatter(axis, index, values),
+    scatter=lambda array, index, values, axis: array.scatter_add(axis, index, values),
     arange=lambda count, beside: torch.arange(count, device=beside.device),
     widest=lambda beside: torch.float64 if beside.is_cpu or beside.is_cuda else torch.float32,
     stop_gradient=lambda values: values.detach(),

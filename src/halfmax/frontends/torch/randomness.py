@@ -1,8 +1,10 @@
 """Random numbers for tensors, and moving small arrays to and from the host. Nothing here waits for a device."""
 
+import operator
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +29,7 @@ def extremes(array: Tensor) -> tuple[float, float] | None:
 
 
 def from_host(values: Any, first: Tensor) -> Tensor:
+    values = values.copy() if isinstance(values, np.ndarray) else values  # PyTorch refuses negative strides.
     return torch.as_tensor(values, dtype=FRAMEWORK.widest(first), device="cpu").to(first.device, non_blocking=True)
 
 
@@ -34,7 +37,8 @@ def random_uniform(rng: Any, shape: Shape, first: Tensor) -> Uniform:
     has_float64, is_compiling = FRAMEWORK.widest(first) is torch.float64, torch.compiler.is_compiling()
     if rng is not None and not isinstance(rng, torch.Generator):
         if is_compiling and has_float64 and type(rng) is int:
-            return from_host(_seeded(rng, shape), first).reshape(shape), None, None
+            constants = _seeded(operator.index(rng), tuple([operator.index(size) for size in shape]))
+            return from_host(constants, first).reshape(shape), None, None
         return from_float64(_SELF, uniform_on_host(rng, shape), first)
     device = first.device
     # Inductor computes a float64 `rand` in float32, which would put every class below 2**-24 out of reach.

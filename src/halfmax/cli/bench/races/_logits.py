@@ -4,7 +4,8 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from halfmax.core.extras import import_extra
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = """The ferry left an hour late, because the crew had to wait for the tide. By the time we reached the island it
@@ -31,9 +32,9 @@ def flat_logits(rows: int, classes: int, generator: torch.Generator) -> Tensor:
 
 @cache
 def _model_logits() -> Tensor:
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
-        AutoTokenizer.from_pretrained(MODEL),
-    )
+    transformers = import_extra("transformers", "examples")
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     with torch.no_grad():
         return model(**tokenizer(" ".join(TEXT.split()), return_tensors="pt")).logits[0]

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
 import halfmax as hm
 from halfmax.cli.bench.races import Race
 from halfmax.cli.bench.races._logits import flat_logits, real_logits
+from halfmax.core.extras import import_extra
 from halfmax.core.formats import Array
 from halfmax.verify.arrays import as_numpy
 
@@ -68,13 +68,14 @@ def _race(group: str, case: str, x: Tensor, options: dict[str, Any], peers: dict
 
 def _transformers(x: Tensor, **options: Any) -> Callable[[], Tensor]:
     """The lines of `generate`."""
+    transformers = import_extra("transformers", "examples")
     kinds = {
         "temperature": transformers.TemperatureLogitsWarper,
         "top_k": transformers.TopKLogitsWarper,
         "top_p": transformers.TopPLogitsWarper,
         "min_p": transformers.MinPLogitsWarper,
     }
-    processors: Any = transformers.LogitsProcessorList([kinds[name](value) for name, value in options.items()])
+    processors = transformers.LogitsProcessorList([kinds[name](value) for name, value in options.items()])
     ids = torch.zeros(len(x), 1, dtype=torch.long)
     return lambda: torch.multinomial(processors(ids, x.to(torch.float32, copy=True)).softmax(-1), 1)
 

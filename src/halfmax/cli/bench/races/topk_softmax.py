@@ -1,7 +1,8 @@
 """`topk_softmax` against PyTorch's softmax and `topk`, on vocabularies and on expert routers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from halfmax.verify.arrays import as_numpy
 VOCABULARIES = [(1, 32000), (1, 151936), (8, 49152), (16, 262144), (64, 128256)]
 ROUTERS = [(tokens, experts) for experts in (64, 256) for tokens in (256, 2048, 16384)]
 DECODING = [(1, 64), (16, 64), (1, 256), (16, 256)]
+MAX_INPUTS, ELEMENTS_IN_TURN = 1024, 1 << 17
 
 
 def races(seed: int, quick: bool) -> Iterator[Race]:
@@ -31,9 +33,18 @@ def races(seed: int, quick: bool) -> Iterator[Race]:
     for group, (k, shapes) in groups.items():
         for rows, classes in shapes[:1] if quick else shapes:
             for dtype in ("bfloat16", "float32"):
-                x = (3 * torch.randn(rows, classes, generator=generator)).to(getattr(torch, dtype))
-                ours, peers = partial(hm.topk_softmax, x, k), {"PyTorch": partial(_in_pytorch, x, k)}
-                yield Race(group, f"{dtype} {rows} x {classes}", ours, peers, partial(_is_right, x, k))
+                # A branch predictor learns one small input by heart, so both sides take turns through several.
+                copies = max(1, min(MAX_INPUTS, ELEMENTS_IN_TURN // (rows * classes)))
+                inputs = list((3 * torch.randn(copies, rows, classes, generator=generator)).to(getattr(torch, dtype)))
+                ours, theirs = (_in_turn(each, inputs, k) for each in (hm.topk_softmax, _in_pytorch))
+                yield Race(
+                    group, f"{dtype} {rows} x {classes}", ours, {"PyTorch": theirs}, partial(_is_right, inputs[0], k)
+                )
+
+
+def _in_turn(function: Callable[[Tensor, int], Any], inputs: list[Tensor], k: int) -> Callable[[], Any]:
+    turns = cycle(inputs)
+    return lambda: function(next(turns), k)
 
 
 def _in_pytorch(x: Tensor, k: int) -> Any:
