@@ -44,7 +44,7 @@ class Recorder(TorchDispatchMode):
 
 
 def test_every_operator_that_a_graph_can_hold_passes_opcheck():
-    x, z = (each.detach().permute(2, 0, 1).requires_grad_() for each in tensors())
+    x, z = (each.detach().float().permute(2, 0, 1).requires_grad_() for each in tensors())
     mask, index = z.detach()[:, :1] > -1, torch.zeros(5, 3, dtype=torch.long)
     with Recorder() as recorder:
         results = [
@@ -55,12 +55,27 @@ def test_every_operator_that_a_graph_can_hold_passes_opcheck():
             hm.softmax_backward(x, z),
             hm.log_softmax_backward(x, z),
             hm.attention(x, z, z, causal=True),
+            hm.linear(x, z[0]),
+            hm.linear_cross_entropy(x, z[0], index),
+            hm.linear_log_prob(x, z[0], index),
+            hm.kl_divergence(x, z),
+            hm.js_divergence(x, z),
+            hm.topk_softmax(x, 2)[0],
+            hm.sample(x.detach(), top_k=2) * x[..., 0],
             hm.log_prob(x, index),
             hm.entropy(x, 0, softcap=2.0),
             hm.cross_entropy(x, index, label_smoothing=0.1, reduction="none"),
         ]
         torch.autograd.grad([each.sum() for each in results], x)
-    assert {each._opname for each in recorder.calls} == set(OPS) - {"row_losses_with_cross"}
+    only_within_others = {
+        "row_losses_with_cross",
+        "kl_sums",
+        "js_sums",
+        "normaliser",
+        "sorted_softmax",
+        "linear_product",
+    }
+    assert {each._opname for each in recorder.calls} == set(OPS) - only_within_others
     for operator, arguments in recorder.calls.items():
         given = [each.detach().requires_grad_(each is x) if torch.is_tensor(each) else each for each in arguments]
         checks = ("test_schema", "test_autograd_registration", "test_faketensor")
