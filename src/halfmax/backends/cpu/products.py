@@ -19,9 +19,10 @@ from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.simd.tiles import (
     Tile,
     copy_transposed,
-    inner_step,
-    outer_step,
-    prefetch_step,
+    inner_steps,
+    outer_steps,
+    prefetch_steps,
+    rarely,
     row_addresses,
     store_lane_sums,
     store_tile,
@@ -34,6 +35,8 @@ INNER_ROWS, OUTER_ROWS = 4, 6
 MAX_PLAIN_STEPS, MAX_CHAIN = 96, 64
 """The most terms that an inner product adds up in a lane, and a packed product in a register, before it starts a new
 sum. That limits how often a term is rounded."""
+UNROLLED_BYTES = 128
+"""An unrolled loop reads this much of `b` for each move of the prefetch cursor. Few rows are shorter."""
 
 
 class Matrix(NamedTuple):
@@ -57,6 +60,8 @@ class Products(NamedTuple):
 
     lanes: Lanes
     storage: Storage
+    chain: int = MAX_CHAIN
+    """How many terms a packed product adds up in a register."""
 
     @property
     def width(self) -> int:
@@ -82,18 +87,21 @@ class Products(NamedTuple):
 
     @property
     def narrow(self) -> "Tiles":
-        return self._tiles(self.storage, *(1,) * OUTER_ROWS)
+        return Tiles(*(Tile(self.lanes, self.storage, rows + 1, 1) for rows in range(OUTER_ROWS)))
 
     @property
     def packed(self) -> "Tiles":
-        return self._tiles(self.compute, *(2,) * OUTER_ROWS)
+        # Only the full tile is common enough to be worth unrolling.
+        steps = [*(1,) * (OUTER_ROWS - 1), 4]
+        return Tiles(*(Tile(self.lanes, self.compute, rows, 2, each) for rows, each in enumerate(steps, 1)))
 
     @property
     def square(self) -> Tile:
         return Tile(self.lanes, self.storage, self.width, self.width)
 
     def _tiles(self, storage: Storage, *columns: int) -> "Tiles":
-        return Tiles(*(Tile(self.lanes, storage, rows, each) for rows, each in enumerate(columns, 1)))
+        tiles = [Tile(self.lanes, storage, rows, each) for rows, each in enumerate(columns, 1)]
+        return Tiles(*(tile._replace(steps=max(1, UNROLLED_BYTES // tile.read_bytes)) for tile in tiles))
 
 
 class Tiles(NamedTuple):
@@ -193,17 +201,17 @@ def packed_product(
         for row in range(0, rows, OUTER_ROWS):
             count, job = rows - row, _Job(below(to, row), below(a, row), b, products.panel, depth, accumulates)
             if count >= OUTER_ROWS:
-                _packed_tile(tiles.rows6, job)
+                _packed_tile(products, tiles.rows6, job)
             elif count == 5:
-                _packed_tile(tiles.rows5, job)
+                _packed_tile(products, tiles.rows5, job)
             elif count == 4:
-                _packed_tile(tiles.rows4, job)
+                _packed_tile(products, tiles.rows4, job)
             elif count == 3:
-                _packed_tile(tiles.rows3, job)
+                _packed_tile(products, tiles.rows3, job)
             elif count == 2:
-                _packed_tile(tiles.rows2, job)
+                _packed_tile(products, tiles.rows2, job)
             else:
-                _packed_tile(tiles.rows1, job)
+                _packed_tile(products, tiles.rows1, job)
 
 
 @kernel
@@ -241,7 +249,7 @@ def pack_transposed(products: Products, panels: Matrix, b: Matrix, columns: int,
         to = Matrix(below(panels, panel).address + inside * itemsize, products.panel * itemsize)
         sources = row_addresses(square, below(b, column).address, b.stride, columns - column)
         for at in range(0, whole, width):
-            copy_transposed(square, below(to, at), sources, at, width)
+            copy_transposed(square, below(to, at), sources, at, None)
         if whole < depth:
             copy_transposed(square, below(to, whole), sources, whole, depth - whole)
 
@@ -259,20 +267,21 @@ def beside(matrix: Matrix, offset: int) -> Matrix:
 
 @kernel
 def _inner_pass(tile: Tile, job: _Job, cursor: _Cursor) -> _Cursor:
-    width, pace = tile.width, tile.step_bytes // cursor.passes
+    width, pace = tile.width, tile.read_bytes // cursor.passes
     for column in range(0, job.columns, tile.columns):
         b = row_addresses(tile, below(job.b, column).address, job.b.stride, job.columns - column)
         at = 0
         while True:
             sums, start, end = zero_tile(tile), at, min(at + MAX_PLAIN_STEPS * width, job.depth)
-            while at + width <= end:
+            while at + tile.steps * width <= end:
                 cursor = _prefetch(tile, cursor, pace)
-                sums = inner_step(tile, sums, job.a, b, at, width)
+                sums = inner_steps(tile, sums, job.a, b, at, None)
+                at += tile.steps * width
+            while rarely(at < end):
+                sums = inner_steps(tile.single, sums, job.a, b, at, min(end - at, width))
                 at += width
-            if at < end:
-                sums = inner_step(tile, sums, job.a, b, at, end - at)
-            store_lane_sums(tile, beside(job.c, column * tile.itemsize), sums, start > 0)
-            if end == job.depth:
+            store_lane_sums(tile, beside(job.c, column * tile.itemsize), sums, rarely(start > 0))
+            if not rarely(end < job.depth):
                 break
     return cursor
 
@@ -281,7 +290,7 @@ def _inner_pass(tile: Tile, job: _Job, cursor: _Cursor) -> _Cursor:
 def _outer_pass(wide: Tile, narrow: Tile, job: _Job, cursor: _Cursor) -> _Cursor:
     width, column = wide.width, 0
     while column + wide.columns * width <= job.columns:
-        cursor = _outer_tile(wide, job, column, width, cursor)
+        cursor = _outer_tile(wide, job, column, None, cursor)
         column += wide.columns * width
     while column < job.columns:
         cursor = _outer_tile(narrow, job, column, min(width, job.columns - column), cursor)
@@ -290,22 +299,33 @@ def _outer_pass(wide: Tile, narrow: Tile, job: _Job, cursor: _Cursor) -> _Cursor
 
 
 @kernel
-def _outer_tile(tile: Tile, job: _Job, column: int, count: int, cursor: _Cursor) -> _Cursor:
-    sums, b, pace = zero_tile(tile), beside(job.b, column * tile.storage.itemsize), tile.step_bytes // cursor.passes
-    for step in range(job.depth):
+def _outer_tile(tile: Tile, job: _Job, column: int, count: int | None, cursor: _Cursor) -> _Cursor:
+    sums, b, pace = zero_tile(tile), beside(job.b, column * tile.storage.itemsize), tile.read_bytes // cursor.passes
+    whole = job.depth & -tile.steps
+    for step in range(0, whole, tile.steps):
         cursor = _prefetch(tile, cursor, pace)
-        sums = outer_step(tile, sums, job.a, step, below(b, step).address, count)
+        sums = outer_steps(tile, sums, job.a, step, below(b, step), count)
+    for step in range(whole, job.depth):
+        sums = outer_steps(tile.single, sums, job.a, step, below(b, step), count)
     store_tile(tile, beside(job.c, column * tile.itemsize), sums, job.accumulates)
     return cursor
 
 
 @kernel
-def _packed_tile(tile: Tile, job: _Job) -> None:
-    for start in range(0, max(job.depth, 1), MAX_CHAIN):
-        sums = zero_tile(tile)
-        for step in range(start, min(start + MAX_CHAIN, job.depth)):
-            sums = outer_step(tile, sums, job.a, step, below(job.b, step).address, tile.width)
-        store_tile(tile, job.c, sums, job.accumulates or start > 0)
+def _packed_tile(products: Products, tile: Tile, job: _Job) -> None:
+    at, accumulates = 0, job.accumulates
+    while True:
+        sums, end = zero_tile(tile), min(at + products.chain, job.depth)
+        while at + tile.steps <= end:
+            sums = outer_steps(tile, sums, job.a, at, below(job.b, at), None)
+            at += tile.steps
+        while tile.steps > 1 and rarely(at < end):
+            sums = outer_steps(tile.single, sums, job.a, at, below(job.b, at), None)
+            at += 1
+        store_tile(tile, job.c, sums, accumulates)
+        if at >= job.depth:
+            return
+        accumulates = True
 
 
 @kernel
@@ -316,9 +336,9 @@ def _start(upcoming: Upcoming, passes: int) -> _Cursor:
 
 @kernel
 def _prefetch(tile: Tile, cursor: _Cursor, pace: int) -> _Cursor:
-    prefetch_step(tile, cursor.address)
+    prefetch_steps(tile, cursor.address)
     address, row_end = cursor.address + pace, cursor.row_end
-    if address >= row_end:
+    if rarely(address >= row_end):
         row_end += cursor.upcoming.stride
         address = row_end - cursor.upcoming.row_bytes
     return _Cursor(address, row_end, cursor.upcoming, cursor.passes)

@@ -79,7 +79,7 @@ def _read_block(config: Config, args: Args, unit: Unit, start: int, span: Span) 
         args.scratch + offsets.gathered_values, values, across.value, count, sizes.value_size, value_bytes
     )
     if sizes.is_packed:
-        pack_transposed(config.key, _key_panels(config, args, span.start, 0), keys, count, sizes.size)
+        pack_transposed(config.key, _key_panels(config, args, span.start), keys, count, sizes.size)
         pack(config.value, _value_panels(config, args, span.start), values, sizes.value_size, count)
     return Block(start, below(keys, -span.start), below(values, -span.start))
 
@@ -92,11 +92,9 @@ def _score(config: Config, args: Args, block: Block, tile: Tile) -> None:
         values = below(block.values, start)
         upcoming = Upcoming(values.address, values.stride, args.sizes.value_size * config.value.storage.itemsize)
         inner_products(config.key, scores, queries, below(block.keys, start), tile.rows, end - start, size, upcoming)
-        return
-    for at in range(0, size, config.chain):
-        factors, panels = beside(queries, at * config.itemsize), _key_panels(config, args, start, at)
+    else:
         packed_product(
-            config.key, scores, factors, panels, tile.rows, end - start, min(config.chain, size - at), at > 0
+            config.key, scores, queries, _key_panels(config, args, start), tile.rows, end - start, size, False
         )
 
 
@@ -127,19 +125,27 @@ def _exponentiate(config: Config, args: Args, block: Block, tile: Tile) -> None:
 
 @kernel
 def _sum_values(config: Config, args: Args, block: Block, tile: Tile) -> None:
-    sums, at, size = value_sums(config, tile.summaries), tile.span.start, args.sizes.value_size
-    if not args.sizes.is_packed:
-        _clear_sums(config, sums, tile.rows, size)
-    while at < tile.span.end:
-        weights, count = beside(_scores(args), at * config.itemsize), _chain_length(config, tile, at)
-        if args.sizes.is_packed:
-            panels = _value_panels(config, args, at)
-            packed_product(config.value, sums, weights, panels, tile.rows, size, count, at > tile.span.start)
-        else:
-            keys = below(block.keys, BLOCK + at)
-            upcoming = Upcoming(keys.address, keys.stride, args.sizes.size * config.key.storage.itemsize)
-            row_combinations(config.value, sums, weights, below(block.values, at), tile.rows, size, count, upcoming)
-        at += count
+    (start, end), sums, size = tile.span, value_sums(config, tile.summaries), args.sizes.value_size
+    if args.sizes.is_packed:
+        weights, panels = beside(_scores(args), start * config.itemsize), _value_panels(config, args, start)
+        packed_product(config.value, sums, weights, panels, tile.rows, size, end - start, False)
+    else:
+        _combine_values(config, args, sums, _scores(args), block, tile.rows, tile.span)
+
+
+@subroutine
+def _combine_values(
+    config: Config, args: Args, sums: Matrix, weights: Matrix, block: Block, rows: int, span: Span
+) -> None:
+    """weights @ values where they lie, in the same order as the packed product. It prefetches the next block's keys."""
+    size, key_bytes = args.sizes.value_size, args.sizes.size * config.key.storage.itemsize
+    for row in range(rows):
+        for at in range(0, size, config.width):
+            store(elements(config, sums, row), at, config.width, splat(config.lanes, 0.0))
+    for at in range(span.start, span.end, config.chain):
+        upcoming = Upcoming(below(block.keys, BLOCK + at).address, block.keys.stride, key_bytes)
+        factors, count = beside(weights, at * config.itemsize), min(config.chain, span.end - at)
+        row_combinations(config.value, sums, factors, below(block.values, at), rows, size, count, upcoming)
 
 
 @subroutine
@@ -157,25 +163,8 @@ def _sum_visible_values(config: Config, args: Args, block: Block, tile: Tile, ro
         for at in range(0, size, width):
             count = min(width, size - at)
             store(to, at, count, where(is_hidden, 0.0, load(lanes, source, at, count)))
-    sums, at = below(value_sums(config, tile.summaries), row), tile.span.start
-    _clear_sums(config, sums, 1, size)
-    while at < tile.span.end:
-        weights, count = beside(below(_scores(args), row), at * config.itemsize), _chain_length(config, tile, at)
-        row_combinations(config.value, sums, weights, below(cleaned, at), 1, size, count, Upcoming(sums.address, 0, 0))
-        at += count
-
-
-@kernel
-def _chain_length(config: Config, tile: Tile, at: int) -> int:
-    """Chains end at fixed positions, so that a row's sums do not depend on its tile's span."""
-    return min((at & -config.chain) + config.chain, tile.span.end) - at
-
-
-@kernel
-def _clear_sums(config: Config, sums: Matrix, rows: int, size: int) -> None:
-    for row in range(rows):
-        for at in range(0, size, config.width):
-            store(elements(config, sums, row), at, config.width, splat(config.lanes, 0.0))
+    sums, weights = below(value_sums(config, tile.summaries), row), below(_scores(args), row)
+    _combine_values(config, args, sums, weights, Block(block.start, block.keys, cleaned), 1, tile.span)
 
 
 @kernel
@@ -184,11 +173,10 @@ def _scores(args: Args) -> Matrix:
 
 
 @kernel
-def _key_panels(config: Config, args: Args, key: int, depth: int) -> Matrix:
-    """From this key on, and this far into the head."""
+def _key_panels(config: Config, args: Args, key: int) -> Matrix:
     line = config.key.panel * config.itemsize
     panels = Matrix(args.scratch + args.offsets.key_panels, (((args.sizes.size - 1) | (config.width - 1)) + 2) * line)
-    return beside(below(panels, key // config.key.panel), depth * line)
+    return below(panels, key // config.key.panel)
 
 
 @kernel

@@ -41,12 +41,12 @@ def find_spans(config: Config, args: Args, rows: int, block_start: int) -> Span:
 
 @kernel
 def union_of_spans(config: Config, args: Args, first_row: int, rows: int) -> Span:
-    """It starts at a whole bundle, so that a key's lane does not depend on the other rows."""
+    """It starts at a whole bundle and chain, so that the order of a row's sums does not depend on the other rows."""
     start, end = BLOCK, 0
     for row in range(first_row, first_row + rows):
         own = span_of(args, row)
         start, end = min(start, own.start), max(end, own.end)
-    return Span(start & -config.step, end)
+    return Span(start & -config.alignment, end)
 
 
 @kernel

@@ -9,11 +9,13 @@ from numba.core import cgutils, types
 from halfmax.backends.cpu.jit.functions import Value, intrinsic
 from halfmax.backends.cpu.jit.statics import constant
 from halfmax.backends.cpu.simd.arithmetic import fma
+from halfmax.backends.cpu.simd.conversions import decode
 from halfmax.backends.cpu.simd.lanes import halvings, lanes_below
 from halfmax.backends.cpu.simd.memory import CACHE_LINE, load
 from halfmax.backends.cpu.simd.quads import QUAD
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.simd.types import (
+    BIT,
     BYTE,
     I32,
     WORD,
@@ -36,6 +38,8 @@ class Tile(NamedTuple):
     storage: Storage
     rows: int
     columns: int
+    steps: int = 1
+    """How many steps of the product `inner_steps` and `outer_steps` take at once."""
 
     @property
     def width(self) -> int:
@@ -46,9 +50,13 @@ class Tile(NamedTuple):
         return self.lanes.bits // 8
 
     @property
-    def step_bytes(self) -> int:
-        """How much of the right factor one step reads."""
-        return self.columns * self.width * self.storage.itemsize
+    def read_bytes(self) -> int:
+        """How much of the right factor its steps read."""
+        return self.steps * self.columns * self.width * self.storage.itemsize
+
+    @property
+    def single(self) -> "Tile":
+        return self._replace(steps=1)
 
 
 @intrinsic
@@ -68,34 +76,41 @@ def row_addresses(builder: Builder, tile: Value, first: Value, stride: Value, av
 
 
 @intrinsic
-def inner_step(builder: Builder, tile: Value, sums: Value, a: Value, b: Value, index: Value, count: Value) -> Value:
-    """sums[i, j] += a[i, index:][:count] * b[j, index:][:count], lane by lane. `b` is from `row_addresses`."""
+def inner_steps(builder: Builder, tile: Value, sums: Value, a: Value, b: Value, index: Value, count: Value) -> Value:
+    """sums[i, j] += a[i, index:] * b[j, index:], lane by lane, a vector a step. `b` is from `row_addresses`.
+
+    Each vector has `count` valid elements, or all if `count` is None.
+    """
     shape, zeros = tile.type.held, filled(tile.type.held.lanes.floats, 0.0)
-    is_live, rows = lanes_below(builder, shape.lanes, count.ir), _rows(builder, a, shape.rows)
+    rows = [_element(builder, shape, row, index.ir) for row in _rows(builder, a, shape.rows)]
+    offset = builder.mul(index.ir, WORD(shape.storage.itemsize))
+    columns = [_bytes(builder, column, offset) for column in cgutils.unpack_tuple(builder, b.ir)]
 
-    def left(row: int) -> Any:
-        return builder.load(
-            builder.bitcast(_element(builder, shape, rows[row], index.ir), zeros.type.as_pointer()), align=1
-        )
+    def left(step: int, row: int) -> Any:
+        return builder.load(builder.gep(builder.bitcast(rows[row], zeros.type.as_pointer()), [WORD(step)]), align=1)
 
-    def right(column: int) -> Any:
-        return builder.select(
-            is_live, _load(builder, shape, builder.extract_value(b.ir, column), index.ir, count.ir), zeros
-        )
+    def right(step: int, column: int) -> Any:
+        vector = _load(builder, shape, columns[column], WORD(step * shape.width), count)
+        if count.type == types.none:
+            return vector
+        return builder.select(lanes_below(builder, shape.lanes, count.ir), vector, zeros)
 
     return _add_products(builder, shape, sums, left, right)
 
 
 @intrinsic
-def outer_step(builder: Builder, tile: Value, sums: Value, a: Value, index: Value, b: Value, count: Value) -> Value:
-    """sums[i, j] += a[i, index] * the j-th vector at the address `b`. Each vector has `count` valid elements."""
-    shape, rows = tile.type.held, _rows(builder, a, tile.type.held.rows)
+def outer_steps(builder: Builder, tile: Value, sums: Value, a: Value, index: Value, b: Value, count: Value) -> Value:
+    """sums[i, j] += a[i, index + step] * the j-th vector of b[step]. `count` is as in `inner_steps`."""
+    shape = tile.type.held
+    rows = [_element(builder, shape, row, index.ir) for row in _rows(builder, a, shape.rows)]
+    address, stride = cgutils.unpack_tuple(builder, b.ir)
+    lines = [_bytes(builder, address, builder.mul(stride, WORD(step))) for step in range(shape.steps)]
 
-    def left(row: int) -> Any:
-        return repeated(builder, builder.load(_element(builder, shape, rows[row], index.ir)), shape.width)
+    def left(step: int, row: int) -> Any:
+        return repeated(builder, builder.load(builder.gep(rows[row], [WORD(step)])), shape.width)
 
-    def right(column: int) -> Any:
-        return _load(builder, shape, b.ir, WORD(column * shape.width), count.ir)
+    def right(step: int, column: int) -> Any:
+        return _load(builder, shape, lines[step], WORD(column * shape.width), count)
 
     return _add_products(builder, shape, sums, left, right)
 
@@ -122,8 +137,8 @@ def store_lane_sums(builder: Builder, tile: Value, c: Value, sums: Value, accumu
 @intrinsic
 def copy_transposed(builder: Builder, tile: Value, c: Value, b: Value, index: Value, count: Value) -> None:
     """Widen a vector from each row in `b`, from `index` on, and write that square to the matrix `c`, transposed."""
-    shape, width = tile.type.held, tile.type.held.width
-    vectors = [_load(builder, shape, row, index.ir, count.ir) for row in cgutils.unpack_tuple(builder, b.ir)]
+    shape, width, rows = tile.type.held, tile.type.held.width, cgutils.unpack_tuple(builder, b.ir)
+    vectors = [_load(builder, shape, _bytes(builder, row, WORD(0)), index.ir, count) for row in rows]
     for size in halvings(width):  # Swap the off-diagonal blocks of each size.
         low = [lane + width - size if lane & size else lane for lane in range(width)]
         for row in (row for row in range(width) if not row & size):
@@ -134,27 +149,34 @@ def copy_transposed(builder: Builder, tile: Value, c: Value, b: Value, index: Va
 
 
 @intrinsic
-def prefetch_step(builder: Builder, tile: Value, address: Value) -> None:
-    """Ask for as many bytes as one step reads. Any address will do: a prefetch never faults."""
-    for offset in range(0, tile.type.held.step_bytes, CACHE_LINE):
+def prefetch_steps(builder: Builder, tile: Value, address: Value) -> None:
+    """Ask for as many bytes as the tile's steps read. Any address will do: a prefetch never faults."""
+    for offset in range(0, tile.type.held.read_bytes, CACHE_LINE):
         for_reading, into_every_level, of_data = I32(0), I32(3), I32(1)
-        line = builder.inttoptr(builder.add(address.ir, WORD(offset)), BYTE.as_pointer())
+        line = _bytes(builder, address.ir, WORD(offset))
         call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_every_level, of_data)
 
 
+@intrinsic
+def rarely(builder: Builder, condition: Value) -> Value:
+    """The condition, marked so that LLVM tests it with a branch and keeps the rare side out of the loop."""
+    return Value(types.boolean, call(builder, "llvm.expect.i1", BIT, condition.ir, BIT(0)))
+
+
 def _add_products(
-    builder: Builder, shape: Tile, sums: Value, left: Callable[[int], Any], right: Callable[[int], Any]
+    builder: Builder, shape: Tile, sums: Value, left: Callable[[int, int], Any], right: Callable[[int, int], Any]
 ) -> Value:
     """The shorter side of the tile stays in registers, while the longer one passes through a single register."""
     pairs = [(row, column) for row in range(shape.rows) for column in range(shape.columns)]
     vec, totals = VecType(shape.lanes), cgutils.unpack_tuple(builder, sums.ir)
-    lefts: dict[int, Value] = {}
-    rights: dict[int, Value] = {}
-    for row, column in pairs if shape.rows > shape.columns else sorted(pairs, key=lambda pair: pair[1]):
-        lefts[row] = lefts.get(row) or Value(vec, left(row))
-        rights[column] = rights.get(column) or Value(vec, right(column))
-        at = row * shape.columns + column
-        totals[at] = fma.definition(builder, lefts[row], rights[column], Value(vec, totals[at])).ir
+    for step in range(shape.steps):
+        lefts: dict[int, Value] = {}
+        rights: dict[int, Value] = {}
+        for row, column in pairs if shape.rows > shape.columns else sorted(pairs, key=lambda pair: pair[1]):
+            lefts[row] = lefts.get(row) or Value(vec, left(step, row))
+            rights[column] = rights.get(column) or Value(vec, right(step, column))
+            at = row * shape.columns + column
+            totals[at] = fma.definition(builder, lefts[row], rights[column], Value(vec, totals[at])).ir
     return _as_tuple(builder, shape, totals)
 
 
@@ -192,11 +214,18 @@ def _element(builder: Builder, shape: Tile, address: Any, index: Any) -> Any:
     return builder.gep(builder.inttoptr(address, shape.lanes.floats.element.as_pointer()), [index])
 
 
-def _load(builder: Builder, shape: Tile, address: Any, index: Any, count: Any) -> Any:
-    source = Value(StreamType(shape.storage), builder.inttoptr(address, BYTE.as_pointer()))
-    return load.definition(
-        builder, constant(builder, shape.lanes), source, *(Value(types.int64, each) for each in (index, count))
-    ).ir
+def _bytes(builder: Builder, address: Any, offset: Any) -> Any:
+    return builder.gep(builder.inttoptr(address, BYTE.as_pointer()), [offset])
+
+
+def _load(builder: Builder, shape: Tile, start: Any, index: Any, count: Value) -> Any:
+    if count.type == types.none:
+        item = ir.IntType(8 * shape.storage.itemsize)
+        first = builder.gep(builder.bitcast(start, item.as_pointer()), [index])
+        bits = builder.load(builder.bitcast(first, shape.lanes.of(item).as_pointer()), align=1)
+        return decode(builder, shape.lanes, shape.storage, bits)
+    source = Value(StreamType(shape.storage), start)
+    return load.definition(builder, constant(builder, shape.lanes), source, Value(types.int64, index), count).ir
 
 
 def _as_tuple(builder: Builder, shape: Tile, vectors: Sequence[Any]) -> Value:
