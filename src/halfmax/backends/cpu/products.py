@@ -9,7 +9,7 @@
 An element of `c` has the same bits whatever the other rows and columns are, and however many.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from halfmax.backends.cpu.jit.functions import kernel, subroutine
 from halfmax.backends.cpu.simd.arithmetic import where
@@ -201,7 +201,7 @@ def packed_product(
         for row in range(0, rows, OUTER_ROWS):
             count, job = rows - row, _Job(below(to, row), below(a, row), b, products.panel, depth, accumulates)
             if count >= OUTER_ROWS:
-                _packed_tile(products, tiles.rows6, job)
+                _full_packed_tile(products, tiles.rows6, job)
             elif count == 5:
                 _packed_tile(products, tiles.rows5, job)
             elif count == 4:
@@ -313,19 +313,34 @@ def _outer_tile(tile: Tile, job: _Job, column: int, count: int | None, cursor: _
 
 @kernel
 def _packed_tile(products: Products, tile: Tile, job: _Job) -> None:
+    for start in range(0, max(job.depth, 1), products.chain):
+        sums = zero_tile(tile)
+        for at in range(start, min(start + products.chain, job.depth)):
+            sums = outer_steps(tile, sums, job.a, at, below(job.b, at), None)
+        store_tile(tile, job.c, sums, job.accumulates or start > 0)
+
+
+@kernel
+def _full_packed_tile(products: Products, tile: Tile, job: _Job) -> None:
+    """The same, unrolled. Twelve stores in a row would stall the multiplications, so the upper half finishes first."""
     at, accumulates = 0, job.accumulates
     while True:
         sums, end = zero_tile(tile), min(at + products.chain, job.depth)
-        while at + tile.steps <= end:
+        while at + tile.steps < end:
             sums = outer_steps(tile, sums, job.a, at, below(job.b, at), None)
             at += tile.steps
-        while tile.steps > 1 and rarely(at < end):
-            sums = outer_steps(tile.single, sums, job.a, at, below(job.b, at), None)
-            at += 1
-        store_tile(tile, job.c, sums, accumulates)
-        if at >= job.depth:
+        _finish_half(tile.half, job, 0, sums[:6], at, end, accumulates)
+        _finish_half(tile.half, job, tile.half.rows, sums[6:], at, end, accumulates)
+        if end == job.depth:
             return
-        accumulates = True
+        at, accumulates = end, True
+
+
+@kernel
+def _finish_half(half: Tile, job: _Job, row: int, sums: Any, at: int, end: int, accumulates: bool) -> None:
+    for step in range(at, end):
+        sums = outer_steps(half, sums, below(job.a, row), step, below(job.b, step), None)
+    store_tile(half, below(job.c, row), sums, accumulates)
 
 
 @kernel

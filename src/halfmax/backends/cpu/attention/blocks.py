@@ -4,12 +4,20 @@ import math
 from typing import NamedTuple
 
 from halfmax.backends.cpu.attention.config import Config
-from halfmax.backends.cpu.attention.layout import BLOCK, COLUMN_AXIS, ROW_AXIS, Args
+from halfmax.backends.cpu.attention.layout import BLOCK, COLUMN_AXIS, ROW_AXIS, SHIFT_VECTORS, Args
 from halfmax.backends.cpu.attention.masks import HIDDEN, Span, apply_masks, find_spans, span_of, union_of_spans
-from halfmax.backends.cpu.attention.rows import Unit, contiguous_rows, scaled_queries, strides
+from halfmax.backends.cpu.attention.rows import (
+    NextBlock,
+    Unit,
+    contiguous_rows,
+    next_block,
+    prefetch_share,
+    scaled_queries,
+    strides,
+)
 from halfmax.backends.cpu.attention.summaries import clear, elements, is_finite, shift_of, value_sums
 from halfmax.backends.cpu.jit.functions import kernel, subroutine
-from halfmax.backends.cpu.kernels.elementary import capped, exp
+from halfmax.backends.cpu.kernels.elementary import ExpShift, capped
 from halfmax.backends.cpu.products import (
     Matrix,
     Upcoming,
@@ -22,8 +30,9 @@ from halfmax.backends.cpu.products import (
     row_combinations,
 )
 from halfmax.backends.cpu.simd.arithmetic import maximum, splat, where
-from halfmax.backends.cpu.simd.lanes import max_of_vectors, spread_lane, spread_max, sum_of_vectors
-from halfmax.backends.cpu.simd.memory import load, store, stream
+from halfmax.backends.cpu.simd.lanes import all_true, max_of_vectors, spread_lane, spread_max, sum_of_vectors
+from halfmax.backends.cpu.simd.memory import load, store, store_record, stream
+from halfmax.backends.cpu.simd.tuples import load_record
 
 
 class Block(NamedTuple):
@@ -31,6 +40,7 @@ class Block(NamedTuple):
     """The position of its first key, which is row 0 of these matrices."""
     keys: Matrix
     values: Matrix
+    upcoming: NextBlock
 
 
 class Tile(NamedTuple):
@@ -81,7 +91,7 @@ def _read_block(config: Config, args: Args, unit: Unit, start: int, span: Span) 
     if sizes.is_packed:
         pack_transposed(config.key, _key_panels(config, args, span.start), keys, count, sizes.size)
         pack(config.value, _value_panels(config, args, span.start), values, sizes.value_size, count)
-    return Block(start, below(keys, -span.start), below(values, -span.start))
+    return Block(start, below(keys, -span.start), below(values, -span.start), next_block(args, unit, start))
 
 
 @kernel
@@ -102,7 +112,8 @@ def _score(config: Config, args: Args, block: Block, tile: Tile) -> None:
 def _exponentiate(config: Config, args: Args, block: Block, tile: Tile) -> None:
     """Turn the scores into weights, and write each row's maximum and sum."""
     bundle, step, width, (start, end) = config.bundle, config.step, config.width, tile.span
-    # The maxima have a loop of their own, so that one row's chain of latencies overlaps with the next row's.
+    shifts = stream(config.compute, args.scratch + args.offsets.shifts)
+    # The shifts have a loop of their own, so that one row's chain of latencies overlaps with the next row's.
     for row in range(tile.rows):
         scores, largest = elements(config, _scores(args), row), splat(bundle, -math.inf)
         if args.scalars.softcap:
@@ -111,16 +122,23 @@ def _exponentiate(config: Config, args: Args, block: Block, tile: Tile) -> None:
         apply_masks(config, args, tile.first_row + row, block.start, tile.span, scores)
         for at in range(start, end, step):
             largest = maximum(load(bundle, scores, at, step), largest)
-        store(elements(config, tile.summaries, row), 0, width, spread_max(max_of_vectors(largest)))
+        row_max = spread_max(max_of_vectors(largest))
+        shift = shift_of(config, args, tile.first_row + row, row_max)
+        store(elements(config, tile.summaries, row), 0, width, row_max)
+        store_record(shifts, row * SHIFT_VECTORS * width, width, shift)
+        if not all_true(shift.offset == 0.0):
+            for at in range(start, end, step):
+                store(scores, at, step, load(bundle, scores, at, step) - shift.offset)
     for row in range(tile.rows):
-        scores, summary = elements(config, _scores(args), row), elements(config, tile.summaries, row)
-        shift = shift_of(config, args, tile.first_row + row, load(config.lanes, summary, 0, width))
-        total = splat(bundle, 0.0)
+        if args.sizes.is_packed:
+            prefetch_share(config, args, block.upcoming, tile.first_row + row)
+        scores, total = elements(config, _scores(args), row), splat(bundle, 0.0)
+        shift = load_record(config.lanes, ExpShift, shifts, row * SHIFT_VECTORS * width, width)
         for at in range(start, end, step):
-            weights = exp(config, args.rates, load(bundle, scores, at, step) - shift.offset, shift)
+            weights = config.exp(config, args.rates, load(bundle, scores, at, step), shift)
             store(scores, at, step, weights)
             total += weights
-        store(summary, width, width, sum_of_vectors(total))
+        store(elements(config, tile.summaries, row), width, width, sum_of_vectors(total))
 
 
 @kernel
@@ -143,7 +161,7 @@ def _combine_values(
         for at in range(0, size, config.width):
             store(elements(config, sums, row), at, config.width, splat(config.lanes, 0.0))
     for at in range(span.start, span.end, config.chain):
-        upcoming = Upcoming(below(block.keys, BLOCK + at).address, block.keys.stride, key_bytes)
+        upcoming = Upcoming(below(block.upcoming.keys, at).address, block.upcoming.keys.stride, key_bytes)
         factors, count = beside(weights, at * config.itemsize), min(config.chain, span.end - at)
         row_combinations(config.value, sums, factors, below(block.values, at), rows, size, count, upcoming)
 
@@ -164,7 +182,7 @@ def _sum_visible_values(config: Config, args: Args, block: Block, tile: Tile, ro
             count = min(width, size - at)
             store(to, at, count, where(is_hidden, 0.0, load(lanes, source, at, count)))
     sums, weights = below(value_sums(config, tile.summaries), row), below(_scores(args), row)
-    _combine_values(config, args, sums, weights, Block(block.start, block.keys, cleaned), 1, tile.span)
+    _combine_values(config, args, sums, weights, Block(block.start, block.keys, cleaned, block.upcoming), 1, tile.span)
 
 
 @kernel

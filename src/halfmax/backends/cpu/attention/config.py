@@ -1,18 +1,26 @@
 """What the attention kernel knows at compile time."""
 
 from halfmax.backends.cpu.attention.layout import Variant
+from halfmax.backends.cpu.kernels.elementary import exp, precise_exp
 from halfmax.backends.cpu.loops.config import MathConfig
 from halfmax.backends.cpu.products import Products
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.simd.types import Lanes
 from halfmax.backends.cpu.targets import Target
+from halfmax.core.coefficients import EXP2_MEDIUM
 
 
 class Config(MathConfig):
     def __init__(self, variant: Variant, target: Target) -> None:
         lanes = Lanes(target, variant.compute_bits)
-        super().__init__(lanes, is_precise=variant.compute_bits == 64 or variant.query.itemsize > 2)
-        self.chain = 32 if self.is_precise else 64
+        is_narrow = variant.compute_bits == 32 and variant.query.itemsize == 2
+        # The bound lets a weight's error grow with its score, so the rounding of log2(e) needs no correction.
+        super().__init__(lanes, is_precise=False)
+        self.exp = exp if is_narrow else precise_exp
+        if variant.compute_bits == 32:
+            self.exp2_coefficients = EXP2_MEDIUM
+        self.bundle = lanes._replace(vectors=2)  # With four, the exponential's constants do not fit in registers.
+        self.chain = 64 if is_narrow else 32
         """How many products are added up in a register. A longer chain would round too often for the bound."""
         self.query, self.key, self.value = (Products(lanes, each, self.chain) for each in variant[:3])
         self.bias, self.where, self.y = variant.bias, Storage("bool", 1), variant.query._replace(swapped=False)

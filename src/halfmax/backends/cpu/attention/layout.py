@@ -13,6 +13,8 @@ MAX_UNPACKED_ROWS = 16
 PACKED_TILE_ROWS = 12
 """With more, they are first packed into scratch, and this many rows pass over them at a time."""
 MAX_UNIT_ROWS = 264
+SHIFT_VECTORS = 4
+"""The size of an `ExpShift`."""
 MAX_PANEL_BYTES = 256
 """Rows in scratch are padded to a multiple of this, since the products write whole panels."""
 
@@ -80,6 +82,7 @@ class Scratch(NamedTuple):
     where: int
     bias: int
     marks: int
+    shifts: int
     scores: int
     queries: int
     gathered_keys: int

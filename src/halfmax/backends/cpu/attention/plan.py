@@ -11,6 +11,7 @@ from halfmax.backends.cpu.attention.layout import (
     MAX_UNIT_ROWS,
     MAX_UNPACKED_ROWS,
     PACKED_TILE_ROWS,
+    SHIFT_VECTORS,
     Operands,
     Scratch,
     Sizes,
@@ -106,6 +107,7 @@ def _scratch(sizes: Sizes, itemsize: int, vector_bytes: int) -> Scratch:
     lengths = [
         *(rows * 8 * 8, rows * 2 * 8, rows * 8),  # rows, spans, headrooms
         *(BLOCK, BLOCK * 8, score_stride),  # where, bias, marks
+        sizes.tile_rows * SHIFT_VECTORS * vector_bytes,
         *(sizes.tile_rows * score_stride, rows * query_stride),
         *(BLOCK * key_bytes, BLOCK * value_bytes, BLOCK * value_bytes),  # gathered keys and values, cleaned values
         *(BLOCK * (key_bytes + MAX_PANEL_BYTES), (BLOCK + 1) * value_bytes),  # panels

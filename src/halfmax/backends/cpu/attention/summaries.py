@@ -11,7 +11,7 @@ from halfmax.backends.cpu.attention.config import Config
 from halfmax.backends.cpu.attention.layout import Args
 from halfmax.backends.cpu.attention.rows import row_of
 from halfmax.backends.cpu.jit.functions import kernel, subroutine
-from halfmax.backends.cpu.kernels.elementary import ExpShift, exp, exp_shift, log1p, rescaling, shift_for
+from halfmax.backends.cpu.kernels.elementary import ExpShift, exp_shift, log1p, rescaling, shift_for
 from halfmax.backends.cpu.products import Matrix, below, beside
 from halfmax.backends.cpu.simd.arithmetic import maximum, splat, where
 from halfmax.backends.cpu.simd.compensated import Compensated, plus, rounded
@@ -132,6 +132,6 @@ def _write_statistics(config: Config, args: Args, row: int, totals: Matrix, tota
             stream(config.statistics, own.unrounded), at, min(size - at, width), load(lanes, sums, at, width) * factor
         )
     shift = shift_of(config, args, row, row_max)
-    others = maximum(0.0, total / exp(config, args.rates, row_max - shift.offset, shift) - 1.0)
+    others = maximum(0.0, total / config.exp(config, args.rates, row_max - shift.offset, shift) - 1.0)
     logsumexp = row_max + log1p(config, Compensated(others, splat(lanes, 0.0)))
     store(stream(config.statistics, own.logsumexp), 0, 1, where(total == 0.0, 0.0, logsumexp))

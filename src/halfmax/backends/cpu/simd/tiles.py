@@ -58,6 +58,10 @@ class Tile(NamedTuple):
     def single(self) -> "Tile":
         return self._replace(steps=1)
 
+    @property
+    def half(self) -> "Tile":
+        return self._replace(rows=self.rows // 2, steps=1)
+
 
 @intrinsic
 def zero_tile(builder: Builder, tile: Value) -> Value:
