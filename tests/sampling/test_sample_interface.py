@@ -88,6 +88,24 @@ def test_torch_compile_agrees_with_eager(options):
     assert torch.equal(compiled(function)(x), function(x))
 
 
+def test_torch_compile_takes_new_sizes_and_settings():
+    function = compiled(lambda x, top_p, seed: hm.sample(x, top_p=top_p, rng=seed))
+    for count in (2, 3, 4):
+        x, top_p = torch.from_numpy(ROWS[:count]), count / 5
+        assert torch.equal(function(x, top_p, count), hm.sample(x, top_p=top_p, rng=count))
+
+
+def test_numpy_settings_of_any_layout_serve_tensors():
+    options = {
+        "uniform": np.linspace(0, 0.99, 9)[::-1],
+        "top_p": np.broadcast_to(0.9, 9),
+        "top_k": np.arange(9, dtype=">i2"),
+    }
+    assert (
+        hm.sample(torch.from_numpy(ROWS[:9]), **options).tolist() == hm.reference.sample(ROWS[:9], **options).tolist()
+    )
+
+
 def test_vmap():
     torch.manual_seed(0)
     assert_distributed_right(torch.vmap(partial(hm.sample, **OPTIONS), randomness="different")(torch.from_numpy(ROWS)))

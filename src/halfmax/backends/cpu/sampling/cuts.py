@@ -39,14 +39,7 @@ from halfmax.backends.cpu.simd.arithmetic import splat, where
 from halfmax.backends.cpu.simd.grids import sum_of_lanes
 from halfmax.backends.cpu.simd.lanes import sum_of_vectors
 from halfmax.backends.cpu.simd.memory import store
-from halfmax.backends.cpu.simd.selection import (
-    any_true,
-    append_flagged,
-    copy_item,
-    next_below,
-    read_item,
-    write_item,
-)
+from halfmax.backends.cpu.simd.selection import any_true, append_flagged, copy_item, next_below, read_item, write_item
 
 MAX_SUBSAMPLE, MIN_SUBSAMPLE_SPACING = 2048, 32
 MIN_TARGET = 2.0**-200
@@ -74,10 +67,7 @@ def weigh(config: Config, args: Args, row: Row, measure: Measure, cut: Cut) -> f
         if any_true(largest > above.floor):
             mass = _block_weight(config, block_at(config, args, row, number), above)
         if ties_left > 0 and any_true(largest >= value):
-            block, equal = block_at(config, args, row, number), splat(config.bundle, 0.0)
-            for index in range(0, block.size, config.bundle_width):
-                equal += where(logits(config, config.bundle, block, index) == value, 1.0, 0.0)
-            kept = min(sum_of_lanes(equal), ties_left)
+            kept = min(_count_equal(config, block_at(config, args, row, number), value), ties_left)
             mass, ties_left = mass + kept * tie_weight, ties_left - kept
         write_item(masses, number, mass)
         total += mass
@@ -94,6 +84,24 @@ def _block_weight(config: Config, block: Block, measure: Measure) -> float:
         for index in range(0, block.size, config.bundle_width):
             total += sum_of_vectors(weights_of(config, measure, logits(config, config.bundle, block, index)))
     return sum_of_lanes(total)
+
+
+@kernel
+def _count_equal(config: Config, block: Block, value: float) -> float:
+    equal = splat(config.bundle, 0.0)
+    for index in range(0, block.size, config.bundle_width):
+        equal += where(logits(config, config.bundle, block, index) == value, 1.0, 0.0)
+    return sum_of_lanes(equal)
+
+
+@kernel
+def _has_ties(config: Config, args: Args, row: Row, cut: Cut) -> bool:
+    """Whether the row has as many logits at the cut's value as the cut would keep."""
+    found = 0.0
+    for number in range(block_count(config, row)):
+        if found < cut.ties and any_true(block_maxima(config, args, number) >= cut.value):
+            found += _count_equal(config, block_at(config, args, row, number), cut.value)
+    return found >= cut.ties
 
 
 @subroutine
@@ -120,9 +128,10 @@ def find_cut(config: Config, args: Args, row: Row, measure: Measure, target: flo
         band, wanted = _list_at(config, args, layout.CANDIDATES_AT, count), max(target - above, MIN_TARGET)
         fill_weights(config, measure, band)
         value, in_band = select(config, band, wanted, bottom, min(top, measure.row_max))
+        cut = Cut(value, _rounded_up((wanted - in_band) / weight_of(config, measure, value)))
         # If the band falls short, the classes that equal its bottom may still make up the rest.
-        if value > bottom or bottom == low or weigh(config, args, row, measure, Cut(bottom, math.inf)) >= target:
-            return Cut(value, _rounded_up((wanted - in_band) / weight_of(config, measure, value)))
+        if value > bottom or bottom == low or _has_ties(config, args, row, cut):
+            return cut
         high, bottom, top = bottom, low, bottom
 
 

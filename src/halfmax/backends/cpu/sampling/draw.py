@@ -53,14 +53,11 @@ def _sample(config: Config, args: Args, scalars: Scalars, number: int) -> int:
     top_k = read_setting(config, args, layout.TOP_KS, number, scalars.top_k)
     top_p = read_setting(config, args, layout.TOP_PS, number, scalars.top_p)
     min_p = read_setting(config, args, layout.MIN_PS, number, scalars.min_p)
-    u, row, length = (
-        _uniform(config, args, number),
-        packed(config, args, row_at(config, args, number)),
-        args.sizes.length,
-    )
+    u, length = _uniform(config, args, number), args.sizes.length
+    row = packed(config, args, row_at(config, args, number))
     row_max = find_maxima(config, args, row)
-    is_valid = (abs(row_max) < math.inf) & (temperature >= 0) & (temperature <= TEMPERATURE_LIMIT) & (top_k >= 0)
-    if not is_valid & (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1) & (u >= 0) & (u < 1):
+    has_valid_filters = (top_k >= 0) & (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
+    if not (abs(row_max) < math.inf and 0 <= temperature <= TEMPERATURE_LIMIT and has_valid_filters and 0 <= u < 1):
         return length
 
     limit = TEMPERATURE_LIMIT if config.compute.itemsize == 8 else ROW_TEMPERATURE_LIMIT
@@ -99,10 +96,7 @@ def _stricter(a: Cut, b: Cut) -> Cut:
 @kernel
 def _draw(config: Config, args: Args, row: Row, measure: Measure, cut: Cut, u: float) -> int:
     """u is rescaled to the block's own sum, so the rounding of a block's mass cannot swallow a small class."""
-    total, masses = (
-        weigh(config, args, row, measure, cut),
-        block_table(config, args, layout.BLOCK_MASSES_AT),
-    )
+    total, masses = weigh(config, args, row, measure, cut), block_table(config, args, layout.BLOCK_MASSES_AT)
     number, fraction = _invert(masses, block_count(config, row), u * total)
     ties_left = read_item(block_table(config, args, layout.BLOCK_TIES_AT), number)
     block = block_at(config, args, row, number)

@@ -15,7 +15,7 @@ from halfmax.core.declaration import Request
 from halfmax.core.layouts import Axis, ceil_div, merged
 
 COST_PER_TASK, COST_PER_THREAD, ROW_COST = 1 << 13, 3 << 13, 256
-"""In the time of one exponential, about 0.3 ns."""
+"""The unit is the time that one logit of a long row takes."""
 MAX_SHORT_ROW_COST = 1 << 14
 """The kernel for short rows makes k passes, and other work worth about 8 more. It wins while length * (k + 8) is
 below this."""

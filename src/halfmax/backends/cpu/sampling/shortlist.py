@@ -67,7 +67,7 @@ def _lower_bound(config: Config, args: Args, row: Row, row_max: float, k: int) -
     )
     for first in range(0, groups, config.bundle_width):
         largest = splat(config.bundle, -math.inf)
-        for index in range(first, count, groups):
+        for index in range(first, count, groups + 1):  # The odd step spreads one lane's classes over all groups.
             largest = maximum(load(config.bundle, maxima, index, config.bundle_width), largest)
         store(folded.values, first, config.bundle_width, largest)
     fill_weights(config, counting(row_max), folded)

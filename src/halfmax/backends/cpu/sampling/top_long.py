@@ -70,14 +70,7 @@ def work(constants: Config, task_address: int) -> None:
 
 @kernel
 def _top(config: Config, args: Args, rates: Rates, row: Row, row_max: float, results: tuple[int, int]) -> None:
-    k, ranked = args.sizes.k, args.scratch + layout.RANKED_AT
-    listed, is_shortlist = shortlisted(config, args, row, row_max, k)
-    cut = find_cut(config, args, listed, counting(row_max), float(k), float(listed.length), -math.inf)
-    _list_kept(config, args, listed, cut, ranked)
-    for place in range(k if is_shortlist else 0):
-        kept = _ranked_at(ranked, place)
-        write_record(ranked, place, Ranked(kept.logit, position_of(config, args, kept.number)))
-    ranked = _sorted(ranked, ranked + k * RANKED_BYTES, k)
+    k, ranked = args.sizes.k, _ranked_top(config, args, row, row_max)
     top = in_scratch(config, args, layout.CANDIDATES_AT)
     for place in range(k):
         write_item(top, place, _ranked_at(ranked, place).logit)
@@ -87,9 +80,8 @@ def _top(config: Config, args: Args, rates: Rates, row: Row, row_max: float, res
     by_lane = others = Compensated(zero, zero)
     if args.sizes.renormalize:
         for place in range(1, k, config.width):
-            by_lane = add(
-                by_lane, Compensated(term(config, rates, shift, load(config.lanes, top, place, config.width)), zero)
-            )
+            x = load(config.lanes, top, place, config.width)
+            by_lane = add(by_lane, Compensated(term(config, rates, shift, x), zero))
     else:
         by_lane = _sum_without(config, args, rates, row, shift, _ranked_at(ranked, 0).number)
     for lane in range(config.width):
@@ -101,6 +93,20 @@ def _top(config: Config, args: Args, rates: Rates, row: Row, row_max: float, res
         store(top, place, config.width, probability(config, args, rates, total, x))
     for place in range(k):
         write_place(config, args, results, place, read_item(top, place), _ranked_at(ranked, place).number)
+
+
+@kernel
+def _ranked_top(config: Config, args: Args, row: Row, row_max: float) -> int:
+    """The address of the first k classes, as `Ranked` records in rank order."""
+    k, ranked = args.sizes.k, args.scratch + layout.RANKED_AT
+    listed, is_shortlist = shortlisted(config, args, row, row_max, k)
+    cut = find_cut(config, args, listed, counting(row_max), float(k), float(listed.length), -math.inf)
+    _list_kept(config, args, listed, cut, ranked)
+    if is_shortlist:
+        for place in range(k):
+            kept = _ranked_at(ranked, place)
+            write_record(ranked, place, Ranked(kept.logit, position_of(config, args, kept.number)))
+    return _sorted(ranked, ranked + k * RANKED_BYTES, k)
 
 
 @kernel

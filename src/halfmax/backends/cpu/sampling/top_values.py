@@ -62,14 +62,14 @@ def probability(config: Config, args: Args, rates: Rates, row: Normaliser, x: Ve
 
 @kernel
 def results_at(args: Args, row_number: int) -> tuple[int, int]:
-    return address_of(args, layout.VALUES, row_number), address_of(args, layout.INDICES, row_number)
+    return address_of(args, layout.TOP, row_number), address_of(args, layout.INDICES, row_number)
 
 
 @kernel
 def write_place(config: Config, args: Args, results: tuple[int, int], place: int, value: float, index: int) -> None:
     write_index(config, args, results[1] + place * table_entry(args, ALONG, layout.INDICES), index)
-    address = results[0] + place * table_entry(args, ALONG, layout.VALUES)
-    if table_entry(args, ITEMSIZES, layout.VALUES) == 4:
+    address = results[0] + place * table_entry(args, ALONG, layout.TOP)
+    if table_entry(args, ITEMSIZES, layout.TOP) == 4:
         write_item(stream(config.float32, address), 0, value)
     else:
         write_item(stream(config.float64, address), 0, value)
