@@ -26,7 +26,7 @@ from halfmax.core.scalars import Scalars
 COUNT = 1 << 18
 RATES_AT = SCALARS.size
 scalars_at, rates_at = record_reader(Scalars), record_reader(Rates)
-FORMATS = ["float32"] + ["float64"] * (np.finfo(np.longdouble).eps < np.finfo(np.float64).eps)
+FORMATS = ["float32", "float64"] if np.finfo(np.longdouble).eps < np.finfo(np.float64).eps else ["float32"]
 
 
 @kernel

@@ -22,7 +22,7 @@ class Model(torch.nn.Module):
         x = x * self.scale
         return (
             self.softmax(x),
-            hm.log_softmax(x=x, temperature=0.5),
+            hm.log_softmax(x=x, temperature=0.5, bias=self.scale),
             hm.softmax(x, (0, 1), where=x > -1),
             hm.logsumexp(x, -1),
             hm.log_prob_and_entropy(x, target)[1],
@@ -74,6 +74,7 @@ def test_onnx_gets_standard_operators(is_exported_first):
     source = torch.export.export(model, arguments(5), dynamic_shapes=shapes) if is_exported_first else model
     proto = torch.onnx.export(source, arguments(5), dynamic_shapes=shapes, verbose=False).model_proto
     assert {node.domain for node in proto.graph.node} == {""}
+    assert {"Softmax", "LogSoftmax"} <= {node.op_type for node in proto.graph.node}
     session = onnxruntime.InferenceSession(proto.SerializeToString())
     x, target = arguments(9)
     for got, expected in zip(

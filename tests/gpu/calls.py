@@ -64,15 +64,21 @@ def _logsumexp_gradient(x, axis, lay_out):
     return _gradient("logsumexp_gradient", x, dy, axis, x=lay_out(x), dy=lay_out(dy))
 
 
+def _biased_gradient(x, axis, lay_out):
+    x, dy = _with_winners(x, axis, logits(x.shape, x.dtype, 1.0, 0.3, seed=1))
+    bias = logits(x.shape, x.dtype, seed=2).take([0], 1 - axis)
+    return _gradient("log_softmax_gradient", x, dy, axis, x=lay_out(x), dy=lay_out(dy), bias=bias)
+
+
 def _gradient(name, logits, upstream, axis, **inputs):
     """Run one of the ops that autograd calls, without the forward pass."""
 
-    def apply(dy, x=None, y=None):
-        given = tuple({"x": x, "y": y, "dy": dy}.get(each.name) for each in OPS[name].inputs)
+    def apply(dy, x=None, y=None, bias=None):
+        given = tuple({"x": x, "y": y, "dy": dy, "bias": bias}.get(each.name) for each in OPS[name].inputs)
         return entry.apply(OPS[name], given, axis, Scalars(temperature=0.7), ("dx",), keepdims=True)[0]
 
     got = on_mirrors(apply)(**inputs)
-    assert_judged_right(got, name, logits, upstream, axis=axis, temperature=0.7)
+    assert_judged_right(got, name, logits, upstream, axis=axis, temperature=0.7, bias=inputs.get("bias"))
     return [got]
 
 
@@ -138,4 +144,5 @@ CALLS = {
     "beyond the range": _beyond_the_range,
     "smoothed and capped": _smoothed_and_capped,
     "entropy": _entropy,
+    "biased gradient": _biased_gradient,
 }

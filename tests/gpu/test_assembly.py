@@ -44,6 +44,7 @@ CASES = {
     "gradient of softmax": (with_gradient(hm.softmax), HALF, (4096, 8192), WHOLE * 2, 128),
     "gradient of log_softmax": (with_gradient(lambda x: hm.log_softmax(x, 0)), BRAIN, (128, 65536), WHOLE * 2, 64),
     "gradient of logsumexp": (with_gradient(lambda x: hm.logsumexp(x, 1)), DOUBLE, (4096, 256), WHOLE * 2, 128),
+    "a bias": (lambda x: hm.softmax(x, bias=like(x, (512,)), temperature=0.7), BRAIN, (4096, 512), WHOLE, 128),
     "weights": (lambda x: hm.logsumexp(x, 1, b=like(x)), SINGLE, (4096, 64), WHOLE, 128),
     "a mask and a blend": (
         lambda x: hm.softmax(x, where=like(x, (512,), torch.bool), out=like(x), alpha=2.0, beta=1.0),

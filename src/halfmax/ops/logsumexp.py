@@ -10,6 +10,7 @@ from halfmax.core.declaration import WHERE, Op, Operand, declare
 from halfmax.core.formulas import Rows, pullback
 from halfmax.core.scalars import LN2_HIGH, LN2_LOW, row_scalars
 from halfmax.frontends import frontend_for
+from halfmax.frontends.symbolic import traceable
 from halfmax.ops.softmax import BIAS, DBIAS, DX, X, biased, normalised
 
 
@@ -23,7 +24,8 @@ def logsumexp(
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def logsumexp(x: Any, axis: Axis = None, *, return_sign: bool, **options: Any) -> Any: ...
-def logsumexp(  # type: ignore[misc]
+@traceable  # type: ignore[misc]
+def logsumexp(
     x: Any,
     axis: Axis = None,
     *,

@@ -1,6 +1,7 @@
 """Softmax and log-softmax, with their backward ops and the gradient ops that autograd calls."""
 
 import math
+from functools import partial
 from types import EllipsisType
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ from halfmax.core.declaration import WHERE, Op, Operand, declare
 from halfmax.core.formulas import Rows, pullback
 from halfmax.core.scalars import row_scalars
 from halfmax.frontends import frontend_for
+from halfmax.frontends.symbolic import traceable
 
 
+@traceable
 def softmax(
     x: ArrayT | Numbers,
     axis: Axis = -1,
@@ -52,6 +55,7 @@ def softmax(
     return frontend_for(x).apply(SOFTMAX, (x, bias, where), axis, scalars, ("y",), dtype, out)[0]
 
 
+@traceable
 def log_softmax(
     x: ArrayT | Numbers,
     axis: Axis = -1,
@@ -77,6 +81,7 @@ def log_softmax(
     return frontend_for(x).apply(LOG_SOFTMAX, (x, bias, where), axis, scalars, ("y",), dtype, out)[0]
 
 
+@traceable
 def softmax_backward(
     y: ArrayT | Numbers,
     dy: Any,
@@ -102,6 +107,7 @@ def softmax_backward(
     return frontend_for(y).apply(SOFTMAX_BACKWARD, (y, dy, where), axis, scalars, ("dx",), dtype, out)[0]
 
 
+@traceable
 def log_softmax_backward(
     y: ArrayT | Numbers,
     dy: Any,
@@ -187,6 +193,16 @@ def _log_softmax(rows: Rows, x: Any, bias: Any, where: Any) -> dict[str, Any]:
     return {"y": rows.masked(2 * normalised(rows, rows.read(x), bias).half_log_probabilities(rows.xp), -math.inf)}
 
 
+def _for_onnx(is_log: bool, rows: Rows, x: Any, bias: Any, where: Any) -> dict[str, Any]:
+    """ONNX's Softmax and LogSoftmax operators take one axis."""
+    if len(rows.request.axes) != 1:
+        return (_log_softmax if is_log else _softmax)(rows, x, bias, where)
+    z = rows.read(x) / rows.temperature() if rows.uses("temperature") else rows.read(x)
+    z = rows.masked(z if bias is None else z + rows.read(bias), -math.inf)
+    y = (rows.xp.log_softmax if is_log else rows.xp.softmax)(z, rows.request.axes[0])
+    return {"y": rows.masked(y, -math.inf if is_log else 0.0)}
+
+
 def _softmax_backward(rows: Rows, y: Any, dy: Any, where: Any) -> dict[str, Any]:
     y, dy = rows.read(y), rows.read(dy)
     return {"dx": rows.masked(y * (dy - rows.sum(y * dy)), 0.0)}
@@ -227,6 +243,7 @@ SOFTMAX = declare(
         outputs=(Y,),
         scalars=("temperature", "alpha"),
         formula=_softmax,
+        onnx_formula=partial(_for_onnx, False),
         kernel="softmax.Softmax",
         reuses_terms=True,
         gradient=SOFTMAX_GRADIENT,
@@ -252,6 +269,7 @@ LOG_SOFTMAX = declare(
         outputs=(Y,),
         scalars=("temperature", "alpha"),
         formula=_log_softmax,
+        onnx_formula=partial(_for_onnx, True),
         kernel="softmax.LogSoftmax",
         gradient=LOG_SOFTMAX_GRADIENT,
     )

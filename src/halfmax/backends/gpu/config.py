@@ -95,7 +95,7 @@ class Constants:
         return self._name
 
 
-config_of: Callable[[Variant], Constants] = cache(Constants)
+config_of: Callable[..., Constants] = cache(Constants)
 
 # The type of every `config` parameter. mypy checks its attributes, and Triton needs it marked as a constant.
 if TYPE_CHECKING:

@@ -28,7 +28,7 @@ MAX_DEPTH = 1e4
 
 class RowLosses(Exponentials):
     omitted_terms = 1
-    skips = is_one_ignored_row
+    skips: Any = is_one_ignored_row
 
     @method
     def values(config: Config, args: Args, logits: Vec, soft: Vec, weight: Vec) -> tuple[Vec, Vec]:

@@ -51,7 +51,7 @@ class Exponentials(RowKernel):
 
     has_max = key_is_input = True
     padding = -math.inf
-    prepare = prepare_exponentials
+    prepare: Any = prepare_exponentials
 
     @method
     def values(config: Config, args: Args, x: Vec, second: Vec, third: Vec) -> tuple[Vec, Vec]:
