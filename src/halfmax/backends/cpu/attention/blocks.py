@@ -4,12 +4,20 @@ import math
 from typing import NamedTuple
 
 from halfmax.backends.cpu.attention.config import Config
-from halfmax.backends.cpu.attention.layout import BLOCK, COLUMN_AXIS, ROW_AXIS, Args
+from halfmax.backends.cpu.attention.layout import BLOCK, COLUMN_AXIS, ROW_AXIS, SHIFT_VECTORS, Args
 from halfmax.backends.cpu.attention.masks import HIDDEN, Span, apply_masks, find_spans, span_of, union_of_spans
-from halfmax.backends.cpu.attention.rows import Unit, contiguous_rows, scaled_queries, strides
+from halfmax.backends.cpu.attention.rows import (
+    NextBlock,
+    Unit,
+    contiguous_rows,
+    next_block,
+    prefetch_share,
+    scaled_queries,
+    strides,
+)
 from halfmax.backends.cpu.attention.summaries import clear, elements, is_finite, shift_of, value_sums
 from halfmax.backends.cpu.jit.functions import kernel, subroutine
-from halfmax.backends.cpu.kernels.elementary import capped, exp
+from halfmax.backends.cpu.kernels.elementary import ExpShift, capped
 from halfmax.backends.cpu.products import (
     Matrix,
     Upcoming,
@@ -22,8 +30,9 @@ from halfmax.backends.cpu.products import (
     row_combinations,
 )
 from halfmax.backends.cpu.simd.arithmetic import maximum, splat, where
-from halfmax.backends.cpu.simd.lanes import max_of_vectors, spread_lane, spread_max, sum_of_vectors
-from halfmax.backends.cpu.simd.memory import load, store, stream
+from halfmax.backends.cpu.simd.lanes import all_true, max_of_vectors, spread_lane, spread_max, sum_of_vectors
+from halfmax.backends.cpu.simd.memory import load, store, store_record, stream
+from halfmax.backends.cpu.simd.tuples import load_record
 
 
 class Block(NamedTuple):
@@ -31,6 +40,7 @@ class Block(NamedTuple):
     """The position of its first key, which is row 0 of these matrices."""
     keys: Matrix
     values: Matrix
+    upcoming: NextBlock
 
 
 class Tile(NamedTuple):
@@ -79,9 +89,9 @@ def _read_block(config: Config, args: Args, unit: Unit, start: int, span: Span) 
         args.scratch + offsets.gathered_values, values, across.value, count, sizes.value_size, value_bytes
     )
     if sizes.is_packed:
-        pack_transposed(config.key, _key_panels(config, args, span.start, 0), keys, count, sizes.size)
+        pack_transposed(config.key, _key_panels(config, args, span.start), keys, count, sizes.size)
         pack(config.value, _value_panels(config, args, span.start), values, sizes.value_size, count)
-    return Block(start, below(keys, -span.start), below(values, -span.start))
+    return Block(start, below(keys, -span.start), below(values, -span.start), next_block(args, unit, start))
 
 
 @kernel
@@ -92,11 +102,9 @@ def _score(config: Config, args: Args, block: Block, tile: Tile) -> None:
         values = below(block.values, start)
         upcoming = Upcoming(values.address, values.stride, args.sizes.value_size * config.value.storage.itemsize)
         inner_products(config.key, scores, queries, below(block.keys, start), tile.rows, end - start, size, upcoming)
-        return
-    for at in range(0, size, config.chain):
-        factors, panels = beside(queries, at * config.itemsize), _key_panels(config, args, start, at)
+    else:
         packed_product(
-            config.key, scores, factors, panels, tile.rows, end - start, min(config.chain, size - at), at > 0
+            config.key, scores, queries, _key_panels(config, args, start), tile.rows, end - start, size, False
         )
 
 
@@ -104,7 +112,8 @@ def _score(config: Config, args: Args, block: Block, tile: Tile) -> None:
 def _exponentiate(config: Config, args: Args, block: Block, tile: Tile) -> None:
     """Turn the scores into weights, and write each row's maximum and sum."""
     bundle, step, width, (start, end) = config.bundle, config.step, config.width, tile.span
-    # The maxima have a loop of their own, so that one row's chain of latencies overlaps with the next row's.
+    shifts = stream(config.compute, args.scratch + args.offsets.shifts)
+    # The shifts have a loop of their own, so that one row's chain of latencies overlaps with the next row's.
     for row in range(tile.rows):
         scores, largest = elements(config, _scores(args), row), splat(bundle, -math.inf)
         if args.scalars.softcap:
@@ -113,33 +122,48 @@ def _exponentiate(config: Config, args: Args, block: Block, tile: Tile) -> None:
         apply_masks(config, args, tile.first_row + row, block.start, tile.span, scores)
         for at in range(start, end, step):
             largest = maximum(load(bundle, scores, at, step), largest)
-        store(elements(config, tile.summaries, row), 0, width, spread_max(max_of_vectors(largest)))
+        row_max = spread_max(max_of_vectors(largest))
+        shift = shift_of(config, args, tile.first_row + row, row_max)
+        store(elements(config, tile.summaries, row), 0, width, row_max)
+        store_record(shifts, row * SHIFT_VECTORS * width, width, shift)
+        if not all_true(shift.offset == 0.0):
+            for at in range(start, end, step):
+                store(scores, at, step, load(bundle, scores, at, step) - shift.offset)
     for row in range(tile.rows):
-        scores, summary = elements(config, _scores(args), row), elements(config, tile.summaries, row)
-        shift = shift_of(config, args, tile.first_row + row, load(config.lanes, summary, 0, width))
-        total = splat(bundle, 0.0)
+        if args.sizes.is_packed:
+            prefetch_share(config, args, block.upcoming, tile.first_row + row)
+        scores, total = elements(config, _scores(args), row), splat(bundle, 0.0)
+        shift = load_record(config.lanes, ExpShift, shifts, row * SHIFT_VECTORS * width, width)
         for at in range(start, end, step):
-            weights = exp(config, args.rates, load(bundle, scores, at, step) - shift.offset, shift)
+            weights = config.exp(config, args.rates, load(bundle, scores, at, step), shift)
             store(scores, at, step, weights)
             total += weights
-        store(summary, width, width, sum_of_vectors(total))
+        store(elements(config, tile.summaries, row), width, width, sum_of_vectors(total))
 
 
 @kernel
 def _sum_values(config: Config, args: Args, block: Block, tile: Tile) -> None:
-    sums, at, size = value_sums(config, tile.summaries), tile.span.start, args.sizes.value_size
-    if not args.sizes.is_packed:
-        _clear_sums(config, sums, tile.rows, size)
-    while at < tile.span.end:
-        weights, count = beside(_scores(args), at * config.itemsize), _chain_length(config, tile, at)
-        if args.sizes.is_packed:
-            panels = _value_panels(config, args, at)
-            packed_product(config.value, sums, weights, panels, tile.rows, size, count, at > tile.span.start)
-        else:
-            keys = below(block.keys, BLOCK + at)
-            upcoming = Upcoming(keys.address, keys.stride, args.sizes.size * config.key.storage.itemsize)
-            row_combinations(config.value, sums, weights, below(block.values, at), tile.rows, size, count, upcoming)
-        at += count
+    (start, end), sums, size = tile.span, value_sums(config, tile.summaries), args.sizes.value_size
+    if args.sizes.is_packed:
+        weights, panels = beside(_scores(args), start * config.itemsize), _value_panels(config, args, start)
+        packed_product(config.value, sums, weights, panels, tile.rows, size, end - start, False)
+    else:
+        _combine_values(config, args, sums, _scores(args), block, tile.rows, tile.span)
+
+
+@subroutine
+def _combine_values(
+    config: Config, args: Args, sums: Matrix, weights: Matrix, block: Block, rows: int, span: Span
+) -> None:
+    """weights @ values where they lie, in the same order as the packed product. It prefetches the next block's keys."""
+    size, key_bytes = args.sizes.value_size, args.sizes.size * config.key.storage.itemsize
+    for row in range(rows):
+        for at in range(0, size, config.width):
+            store(elements(config, sums, row), at, config.width, splat(config.lanes, 0.0))
+    for at in range(span.start, span.end, config.chain):
+        upcoming = Upcoming(below(block.upcoming.keys, at).address, block.upcoming.keys.stride, key_bytes)
+        factors, count = beside(weights, at * config.itemsize), min(config.chain, span.end - at)
+        row_combinations(config.value, sums, factors, below(block.values, at), rows, size, count, upcoming)
 
 
 @subroutine
@@ -157,25 +181,8 @@ def _sum_visible_values(config: Config, args: Args, block: Block, tile: Tile, ro
         for at in range(0, size, width):
             count = min(width, size - at)
             store(to, at, count, where(is_hidden, 0.0, load(lanes, source, at, count)))
-    sums, at = below(value_sums(config, tile.summaries), row), tile.span.start
-    _clear_sums(config, sums, 1, size)
-    while at < tile.span.end:
-        weights, count = beside(below(_scores(args), row), at * config.itemsize), _chain_length(config, tile, at)
-        row_combinations(config.value, sums, weights, below(cleaned, at), 1, size, count, Upcoming(sums.address, 0, 0))
-        at += count
-
-
-@kernel
-def _chain_length(config: Config, tile: Tile, at: int) -> int:
-    """Chains end at fixed positions, so that a row's sums do not depend on its tile's span."""
-    return min((at & -config.chain) + config.chain, tile.span.end) - at
-
-
-@kernel
-def _clear_sums(config: Config, sums: Matrix, rows: int, size: int) -> None:
-    for row in range(rows):
-        for at in range(0, size, config.width):
-            store(elements(config, sums, row), at, config.width, splat(config.lanes, 0.0))
+    sums, weights = below(value_sums(config, tile.summaries), row), below(_scores(args), row)
+    _combine_values(config, args, sums, weights, Block(block.start, block.keys, cleaned, block.upcoming), 1, tile.span)
 
 
 @kernel
@@ -184,11 +191,10 @@ def _scores(args: Args) -> Matrix:
 
 
 @kernel
-def _key_panels(config: Config, args: Args, key: int, depth: int) -> Matrix:
-    """From this key on, and this far into the head."""
+def _key_panels(config: Config, args: Args, key: int) -> Matrix:
     line = config.key.panel * config.itemsize
     panels = Matrix(args.scratch + args.offsets.key_panels, (((args.sizes.size - 1) | (config.width - 1)) + 2) * line)
-    return beside(below(panels, key // config.key.panel), depth * line)
+    return below(panels, key // config.key.panel)
 
 
 @kernel
