@@ -135,6 +135,8 @@ class DeferredLogits(Tensor):
         recipe, layer = self.recipe, self.layer
         if layer is None or not torch.is_grad_enabled():
             return None
+        if function is Tensor.contiguous and not arguments:
+            return self
         if function is Tensor.float:  # Mixed-precision wrappers call it on every output.
             if recipe.dtype == torch.float32:
                 return self
