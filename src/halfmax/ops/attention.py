@@ -1,6 +1,6 @@
 """Scaled dot-product attention. Its formulas are in `attention_blocks`, and its kernel in `backends/cpu/attention`."""
 
-import math
+from functools import partial
 from typing import Any
 
 from halfmax.core.arguments import Shape, as_integer
@@ -10,11 +10,13 @@ from halfmax.core.formulas import Rows
 from halfmax.core.loss_arguments import LARGEST_SCALE, bounded, divisor
 from halfmax.core.scalars import DEFAULT_SCALARS, Scalars
 from halfmax.frontends import Frontend, frontend_for
+from halfmax.frontends.symbolic import traceable
 from halfmax.ops import attention_blocks
 
 MAX_WINDOW = 2**31 - 1
 
 
+@traceable
 def attention(
     query: ArrayT | Numbers,
     key: Any,
@@ -57,11 +59,14 @@ def attention(
     if causal is not True and causal is not False:
         causal = _checked_causal(causal)
     options = (causal, 0 if window is None else _checked_window(window, causal), scale is None)
-    inputs, rank = (query, key, value, where, bias), getattr(query, "ndim", 0)
-    is_usual = rank > 2 and getattr(key, "ndim", 0) == rank and getattr(value, "ndim", 0) == rank
-    for mask in (where, bias):
-        is_usual = is_usual and (mask is None or getattr(mask, "ndim", math.inf) <= rank)
-    return (_apply if is_usual else _apply_to_any_ranks)(frontend, inputs, scalars, options)
+    if bias is not None and getattr(getattr(bias, "dtype", None), "itemsize", 0) == 1 and "bool" in str(bias.dtype):
+        raise TypeError("bias holds booleans; accepted: numbers to add to the scores. Pass a mask as where=")
+    if getattr(query, "ndim", 0) < 3:
+        query = frontend.as_floats(query, "query", None)
+        key, value = frontend.as_floats(key, "key", query), frontend.as_floats(value, "value", query)
+        if query.ndim == key.ndim == value.ndim == 2:
+            return _apply(frontend, (query[None], key[None], value[None], where, bias), scalars, options)[0]
+    return _apply(frontend, (query, key, value, where, bias), scalars, options)
 
 
 def _apply(frontend: Frontend, inputs: tuple[Any, ...], scalars: Scalars, options: tuple[int, ...]) -> Any:
@@ -76,24 +81,6 @@ def _apply(frontend: Frontend, inputs: tuple[Any, ...], scalars: Scalars, option
     ):
         results = _RESULT_AND_STATISTICS
     return frontend.apply(ATTENTION, inputs, -1, scalars, results, None, None, True, options)[0]
-
-
-def _apply_to_any_ranks(frontend: Frontend, inputs: tuple[Any, ...], scalars: Scalars, options: tuple[int, ...]) -> Any:
-    """Converts lists, checks the numbers of axes, and gives a single head its axis."""
-    query = frontend.as_floats(inputs[0], "query", None)
-    key, value = frontend.as_floats(inputs[1], "key", query), frontend.as_floats(inputs[2], "value", query)
-    where = None if inputs[3] is None else frontend.as_mask(inputs[3], query)
-    bias = None if inputs[4] is None else frontend.as_floats(inputs[4], "bias", query)
-    for name, each in (("query", query), ("key", key), ("value", value)):
-        if each.ndim < 2:
-            raise ValueError(f"{name} has shape {tuple(each.shape)}; accepted: (..., heads, length, size), or two axes")
-    rank = max(query.ndim, key.ndim, value.ndim)
-    for name, each in (("where", where), ("bias", bias)):
-        if each is not None and each.ndim > rank:
-            raise ValueError(f"{name} has shape {tuple(each.shape)}; it must broadcast to the scores' {rank} axes")
-    if rank == 2:
-        return _apply(frontend, (query[None], key[None], value[None], where, bias), scalars, options)[0]
-    return _apply(frontend, (query, key, value, where, bias), scalars, options)
 
 
 def _checked_causal(causal: Any) -> bool:
@@ -111,32 +98,51 @@ def _checked_window(window: Any, causal: bool) -> int:
     return min(count, MAX_WINDOW)
 
 
-def _result_shapes(request: Request, shapes: dict[str, Shape]) -> dict[str, Shape]:
-    """The shapes are checked here, since the front ends cache this function's verdict along with the plan."""
-    query, key, value = shapes["query"], shapes["key"], shapes["value"]
+def _check_shapes(*given: Any) -> None:
+    query, key, value, where, bias = [None if each is None else tuple(each) for each in given]
+    for name, shape in (("query", query), ("key", key), ("value", value)):
+        if len(shape) < 2:
+            raise ValueError(f"{name} has shape {shape}; accepted: (..., heads, length, size), or (length, size)")
+    heads, key_heads, value_heads = [(1, *each)[-3] for each in (query, key, value)]
     if key[-1] != query[-1]:
         raise ValueError(f"key has shape {key}; its last size must be that of query, which has shape {query}")
-    if value[-3:-1] != key[-3:-1]:
+    if (value_heads, value[-2]) != (key_heads, key[-2]):
         raise ValueError(f"value has shape {value}; it must have the heads and length of key, which has shape {key}")
-    if query[-3] != key[-3] and (key[-3] == 0 or query[-3] % key[-3] != 0):
-        raise ValueError(f"key has {key[-3]} heads; accepted: a divisor of the query's {query[-3]} heads")
-    batch, mapped = query[:-3], request.batch_axes
-    for name, shape in shapes.items():
-        # A mask enlarges only the axes that `vmap` has added.
-        own = shape[:-3] if name not in ("where", "bias") else (*shape[:mapped], *batch[mapped:])
-        if any([size != other and size != 1 and other != 1 for size, other in zip(batch, own, strict=True)]):
+    if heads != key_heads and (key_heads == 0 or heads % key_heads != 0):
+        raise ValueError(f"key has {key_heads} heads; accepted: a divisor of the query's {heads} heads")
+    batch = _broadcast([query[:-3], key[:-3], value[:-3]])
+    for name, shape in (("key", key), ("value", value)):
+        if not _broadcasts_to(shape[:-3], batch):
             raise ValueError(f"{name} has shape {shape}; its leading axes must broadcast with {batch}")
-        batch = tuple([other if size == 1 else size for size, other in zip(batch, own, strict=True)])
-    rows = (*batch, *query[-3:-1])
-    scores, y = (*rows, key[-2]), (*rows, value[-1])
-    for name in ("where", "bias"):
-        if any([size != 1 and size != full for size, full in zip(shapes.get(name, scores), scores, strict=True)]):
-            raise ValueError(f"{name} has shape {shapes[name]}; it must broadcast to the scores' shape, {scores}")
-    return {
-        **{"y": y, "unrounded": y, "logsumexp": (*rows, 1)},
-        **{"d" + name: (*batch, *shapes[name][-3:]) for name in ("query", "key", "value")},
-        "dbias": (*batch[:mapped], *shapes.get("bias", scores)[mapped:]),
-    }
+    scores = (*batch, heads, query[-2], key[-2])
+    for name, shape in (("where", where), ("bias", bias)):
+        if shape is not None and not _broadcasts_to(shape, scores):
+            raise ValueError(f"{name} has shape {shape}; it must broadcast to the scores' shape, {scores}")
+
+
+def _result_shapes(request: Request, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """The gradient by the bias is summed to the bias's shape as it is made, apart from any axes that `vmap` added."""
+    batch, mapped = _broadcast([each[:-3] for each in shapes.values()]), request.batch_axes
+    rows = (*batch, *shapes["query"][-3:-1])
+    y = (*rows, shapes["value"][-1])
+    gradients = {"d" + name: (*batch, *shapes[name][-3:]) for name in ("query", "key", "value")}
+    if "bias" in shapes:
+        gradients["dbias"] = (*batch[:mapped], *shapes["bias"][mapped:])
+    return {"y": y, "unrounded": y, "logsumexp": (*rows, 1), **gradients}
+
+
+def _broadcast(shapes: list[Shape]) -> Shape:
+    """On each axis, the first size that is not 1."""
+    full = (1,) * max([len(each) for each in shapes])
+    for shape in shapes:
+        own = (1,) * (len(full) - len(shape)) + shape
+        full = tuple([other if size == 1 else size for size, other in zip(full, own, strict=True)])
+    return full
+
+
+def _broadcasts_to(shape: Shape, full: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all([size == 1 or size == other for size, other in pairs])
 
 
 def _gradient_kernel(rows: Rows, **inputs: Any) -> dict[str, Any]:
@@ -181,6 +187,8 @@ ATTENTION = declare(
         kernel=None,
         planner="halfmax.backends.cpu.attention.plan:make_plan",
         gradient=ATTENTION_GRADIENT,
+        onnx_formula=partial(attention_blocks.forward, in_blocks=False),
+        check=_check_shapes,
         result_shapes=_result_shapes,
     )
 )

@@ -7,7 +7,7 @@ numbers, and NaN is then put where a non-finite one was not hidden.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from halfmax.core import shapes
 from halfmax.core.formulas import Rows
@@ -15,14 +15,17 @@ from halfmax.core.formulas import Rows
 MAX_SCORES = 1 << 22
 MIN_QUERIES = 64
 
-Arrays = dict[str, Any]
+Arrays: TypeAlias = dict[str, Any]
+Results: TypeAlias = tuple[Arrays, Arrays]
+"""Of one block: the results that have a row for each query, and the terms of those that are sums over the queries."""
 
 
-def forward(rows: Rows, query: Any, key: Any, value: Any, where: Any, bias: Any) -> Arrays:
+def forward(rows: Rows, query: Any, key: Any, value: Any, where: Any, bias: Any, in_blocks: bool = True) -> Arrays:
+    """An exported graph has no loop, and its lengths may vary, so there it is not `in_blocks`."""
     call, xp = _Call(rows, query, key, value, where, bias), rows.xp
     is_bad = rows.framework.cast(~xp.isfinite(value), rows.dtype)
 
-    def step(block: _Block) -> tuple[Arrays, Arrays]:
+    def step(block: _Block) -> Results:
         softmax = block.softmax()
         y = call.by_key_head(softmax.p, block.keys(call.value))
         if call.is_masked:
@@ -31,7 +34,7 @@ def forward(rows: Rows, query: Any, key: Any, value: Any, where: Any, bias: Any)
             bad_terms = call.by_key_head(xp.ones_like(softmax.logsumexp), rows.framework.sum(is_bad, (y.ndim - 2,)))
         return {"y": y * xp.where(bad_terms > 0, math.nan, 1.0), "logsumexp": softmax.logsumexp}, {}
 
-    results = call.over_blocks(step)
+    results = call.over_blocks(step) if in_blocks else step(_Block(call, None, call.queries))[0]
     return results | {"unrounded": results["y"]}
 
 
@@ -39,7 +42,7 @@ def gradients(rows: Rows, query: Any, key: Any, value: Any, where: Any, bias: An
     """With dp = dy @ value.T, the gradient by the scores is p * (dp - sum(p * dp)). The rest are products."""
     call, xp, wanted = _Call(rows, query, key, value, where, bias), rows.xp, rows.request.results
 
-    def step(block: _Block) -> tuple[Arrays, Arrays]:
+    def step(block: _Block) -> Results:
         softmax, by_query, sums = block.softmax(), {}, {}
         upstream = xp.where(softmax.has_keys, rows.framework.cast(block.queries(dy), rows.dtype), 0.0)
         if "dvalue" in wanted:
@@ -95,8 +98,7 @@ class _Call:
         given = shapes.shapes_of(list(rows.inputs.values()))
         self.batch = shapes.full_shape(rows.request.op, given, rows.request.axes)[:-3]
 
-    def over_blocks(self, step: Callable[["_Block"], tuple[Arrays, Arrays]]) -> Arrays:
-        """`step` gives the results that have a row for each query, and the terms of those that are sums."""
+    def over_blocks(self, step: Callable[["_Block"], Results]) -> Arrays:
         xp, scan = self.xp, self.rows.framework.scan
         size = max(MIN_QUERIES, MAX_SCORES // max(math.prod(self.batch) * self.heads * self.keys, 1))
         later_blocks = max(self.queries - 1, 0) // size
@@ -104,7 +106,7 @@ class _Call:
         by_query, sums = step(_Block(self, 0, first))
         pieces = [by_query]
 
-        def add_block(sums: Arrays, start: Any) -> tuple[Arrays, Arrays]:
+        def add_block(sums: Arrays, start: Any) -> Results:
             by_query, terms = step(_Block(self, start, size))
             return {name: sums[name] + terms[name] for name in sums}, by_query
 
@@ -150,20 +152,24 @@ class _Call:
 
 
 class _Block:
-    """`count` queries from `start` on, and the keys that they may see. Inside `scan`, `start` is an array."""
+    """`count` queries from `start` on, and the keys that they may see.
+
+    `start` is an int; an array, inside `scan`; or None for all queries and keys.
+    """
 
     def __init__(self, call: _Call, start: Any, count: int) -> None:
-        self.call, self.start, self.count, self.first_key, self.end_key = call, start, count, 0, call.keys
-        self.positions = call.rows.framework.arange(count, call.query) + start
-        if call.causal and not hasattr(start, "dtype"):
+        self.call, self.first_key, self.end_key = call, 0, call.keys
+        self.positions = call.rows.framework.arange(count, call.query) + (0 if start is None else start)
+        self.own_queries = slice(None) if start is None else self.positions
+        if isinstance(start, int):
+            self.own_queries = slice(start, start + count)
+        if isinstance(start, int) and call.causal:
             seen_by_first = start + call.keys - call.queries + 1
             self.first_key = max(seen_by_first - call.window, 0) if call.window else 0
             self.end_key = max(min(seen_by_first + count - 1, call.keys), self.first_key)
 
     def queries(self, array: Any) -> Any:
-        if array.shape[-2] != self.call.queries:
-            return array
-        return array[..., self.positions if hasattr(self.start, "dtype") else self._own_queries(), :]
+        return array if array.shape[-2] != self.call.queries else array[..., self.own_queries, :]
 
     def keys(self, array: Any) -> Any:
         return array[..., self.first_key : self.end_key, :]
@@ -178,11 +184,8 @@ class _Block:
         xp, missing = self.call.xp, (self.first_key, self.call.keys - self.end_key)
         if missing == (0, 0):
             return array
-        zero = xp.zeros_like(self.call.rows.framework.sum(array, (array.ndim + axis,)))
-        before, after = (
-            xp.broadcast_to(zero, (*array.shape[:axis], size, *array.shape[array.ndim + axis + 1 :]))
-            for size in missing
-        )
+        zeros, outer, inner = self.call.rows.framework.matrices.zeros, array.shape[:axis], array.shape[axis:][1:]
+        before, after = [zeros((*outer, size, *inner), array) for size in missing]
         return xp.concatenate([before, array, after], axis)
 
     def softmax(self) -> _Softmax:
@@ -209,9 +212,6 @@ class _Block:
         exps = xp.exp(scores - shift)
         total = xp.where(has_keys, call.sum(exps), 1.0)
         return _Softmax(call.masked(kept, exps / total, 0.0), kept, has_keys, shift + xp.log(total), slope, queries)
-
-    def _own_queries(self) -> slice:
-        return slice(self.start, self.start + self.count)
 
     def _kept(self) -> Any:
         call, conditions = self.call, []

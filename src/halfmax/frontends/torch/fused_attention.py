@@ -111,6 +111,8 @@ def _are_plain_heads(inputs: Sequence[Any]) -> bool:
     for each in inputs:
         if each is not None and not (isinstance(each, Tensor) and each.device == query.device and not each.is_nested):
             return False
+    if any([each is not None and each.ndim > 4 for each in inputs]):
+        return False
     if not (query.ndim == key.ndim == value.ndim == 4 and query.dtype == key.dtype == value.dtype):
         return False
     if key.shape[:3] != value.shape[:3] or (key.shape[0], key.shape[3]) != (query.shape[0], query.shape[3]):
