@@ -70,7 +70,8 @@ def attention(
 
 
 def _apply(frontend: Frontend, inputs: tuple[Any, ...], scalars: Scalars, options: tuple[int, ...]) -> Any:
-    query, key, value, results = inputs[0], inputs[1], inputs[2], _RESULT
+    query, key, value = inputs[:3]
+    results: tuple[str, ...] = ("y",)
     if getattr(query, "is_cuda", False):
         from halfmax.frontends.torch.fused_attention import by_vendor
 
@@ -79,7 +80,7 @@ def _apply(frontend: Frontend, inputs: tuple[Any, ...], scalars: Scalars, option
     elif hasattr(query, "requires_grad") and (
         query.requires_grad or getattr(key, "requires_grad", False) or getattr(value, "requires_grad", False)
     ):
-        results = _RESULT_AND_STATISTICS
+        results = ("y", "unrounded", "logsumexp")
     return frontend.apply(ATTENTION, inputs, -1, scalars, results, None, None, True, options)[0]
 
 
@@ -99,7 +100,8 @@ def _checked_window(window: Any, causal: bool) -> int:
 
 
 def _check_shapes(*given: Any) -> None:
-    query, key, value, where, bias = [None if each is None else tuple(each) for each in given]
+    query, key, value = [tuple(each) for each in given[:3]]
+    where, bias = [None if each is None else tuple(each) for each in given[3:]]
     for name, shape in (("query", query), ("key", key), ("value", value)):
         if len(shape) < 2:
             raise ValueError(f"{name} has shape {shape}; accepted: (..., heads, length, size), or (length, size)")
@@ -115,9 +117,9 @@ def _check_shapes(*given: Any) -> None:
         if not _broadcasts_to(shape[:-3], batch):
             raise ValueError(f"{name} has shape {shape}; its leading axes must broadcast with {batch}")
     scores = (*batch, heads, query[-2], key[-2])
-    for name, shape in (("where", where), ("bias", bias)):
-        if shape is not None and not _broadcasts_to(shape, scores):
-            raise ValueError(f"{name} has shape {shape}; it must broadcast to the scores' shape, {scores}")
+    for name, mask in (("where", where), ("bias", bias)):
+        if mask is not None and not _broadcasts_to(mask, scores):
+            raise ValueError(f"{name} has shape {mask}; it must broadcast to the scores' shape, {scores}")
 
 
 def _result_shapes(request: Request, shapes: dict[str, Shape]) -> dict[str, Shape]:
@@ -161,7 +163,6 @@ _OPTIONS = ("causal", "window", "scales_by_size")
 """`window` is 0 for none. With `scales_by_size`, the scale is 1 / sqrt(size)."""
 _STATISTICS = (Operand("unrounded", optional=True, wide=True), Operand("logsumexp", optional=True, wide=True))
 """For PyTorch's fused backward pass: the result before its rounding, and each row's normaliser (0 if it has no key)."""
-_RESULT, _RESULT_AND_STATISTICS = ("y",), ("y", "unrounded", "logsumexp")
 
 ATTENTION_GRADIENT = declare(
     Op(

@@ -43,7 +43,9 @@ def gradients(rows: Rows, query: Any, key: Any, value: Any, where: Any, bias: An
     call, xp, wanted = _Call(rows, query, key, value, where, bias), rows.xp, rows.request.results
 
     def step(block: _Block) -> Results:
-        softmax, by_query, sums = block.softmax(), {}, {}
+        by_query: Arrays = {}
+        sums: Arrays = {}
+        softmax = block.softmax()
         upstream = xp.where(softmax.has_keys, rows.framework.cast(block.queries(dy), rows.dtype), 0.0)
         if "dvalue" in wanted:
             sums["dvalue"] = block.padded(call.over_queries(softmax.p, upstream), -2)
@@ -89,7 +91,8 @@ class _Call:
     def __init__(self, rows: Rows, query: Any, key: Any, value: Any, where: Any, bias: Any) -> None:
         self.rows, self.xp, self.query, self.where, self.bias = rows, rows.xp, query, where, bias
         (self.key, self.key_nans), (self.value, self.value_nans) = self.finite(key), self.finite(value)
-        self.heads, self.queries, self.key_heads, self.keys = *query.shape[-3:-1], *key.shape[-3:-1]
+        self.heads, self.queries = query.shape[-3], query.shape[-2]
+        self.key_heads, self.keys = key.shape[-3], key.shape[-2]
         self.group = self.heads // max(self.key_heads, 1)
         self.causal, self.window = rows.request.option("causal"), rows.request.option("window")
         self.is_masked = self.causal or where is not None or bias is not None

@@ -101,10 +101,11 @@ class _Attention:
         self.group = heads // key_heads if key_heads > 1 else 1
         if self.group > 1:
             self.k, self.v = np.repeat(self.k, self.group, -3), np.repeat(self.v, self.group, -3)
-        self.scale = 1 / np.sqrt(self.compute.round(max(self.q.shape[-1], 1))) if scale is None else scale
+        self.scale: Any = 1 / np.sqrt(self.compute.round(max(self.q.shape[-1], 1))) if scale is None else scale
         self.softcap = options.get("softcap")
+        self.slope: Any = 1
 
-        scores, self.slope = self.scale * (self.q @ self.k.mT), 1
+        scores = self.scale * (self.q @ self.k.mT)
         if self.softcap:
             scores, self.slope = self.softcap * np.tanh(scores / self.softcap), np.cosh(scores / self.softcap) ** -2
         queries, keys = scores.shape[-2:]

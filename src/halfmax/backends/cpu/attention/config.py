@@ -18,7 +18,7 @@ class Config(MathConfig):
         super().__init__(lanes, is_precise=False)
         self.exp = exp if is_narrow else precise_exp
         if variant.compute_bits == 32:
-            self.exp2_coefficients = EXP2_MEDIUM
+            self.exp2_coefficients = EXP2_MEDIUM  # type: ignore[assignment]
         self.bundle = lanes._replace(vectors=2)  # With four, the exponential's constants do not fit in registers.
         self.chain = 64 if is_narrow else 32
         """How many products are added up in a register. A longer chain would round too often for the bound."""

@@ -30,7 +30,7 @@ class NextBlock(NamedTuple):
 
     keys: Matrix
     values: Matrix
-    count: int
+    length: int
     query_distance: int
     y_distance: int
     """From a row's address to that of the same row in the next unit, or 0 if the current unit goes on."""
@@ -96,7 +96,7 @@ def next_block(args: Args, unit: Unit, start: int) -> NextBlock:
 def prefetch_share(config: Config, args: Args, upcoming: NextBlock, row: int) -> None:
     """One row's share of the next block, so that packing it need not wait for memory."""
     sizes = args.sizes
-    for key in range(row, upcoming.count, sizes.unit_rows):
+    for key in range(row, upcoming.length, sizes.unit_rows):
         _prefetch(config, below(upcoming.keys, key).address, sizes.size * config.key.storage.itemsize)
         _prefetch(config, below(upcoming.values, key).address, sizes.value_size * config.value.storage.itemsize)
     if upcoming.y_distance:
