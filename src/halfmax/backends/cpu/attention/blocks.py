@@ -20,6 +20,7 @@ from halfmax.backends.cpu.jit.functions import kernel, subroutine
 from halfmax.backends.cpu.kernels.elementary import ExpShift, capped
 from halfmax.backends.cpu.products import (
     Matrix,
+    Products,
     Upcoming,
     below,
     beside,
@@ -33,6 +34,9 @@ from halfmax.backends.cpu.simd.arithmetic import maximum, splat, where
 from halfmax.backends.cpu.simd.lanes import all_true, max_of_vectors, spread_lane, spread_max, sum_of_vectors
 from halfmax.backends.cpu.simd.memory import load, store, store_record, stream
 from halfmax.backends.cpu.simd.tuples import load_record
+
+PREFETCH_KEYS = 64
+"""How far ahead the products that read keys and values in place prefetch them."""
 
 
 class Block(NamedTuple):
@@ -99,9 +103,8 @@ def _score(config: Config, args: Args, block: Block, tile: Tile) -> None:
     (start, end), size, queries = tile.span, args.sizes.size, below(scaled_queries(args), tile.first_row)
     scores = beside(_scores(args), start * config.itemsize)
     if not args.sizes.is_packed:
-        values = below(block.values, start)
-        upcoming = Upcoming(values.address, values.stride, args.sizes.value_size * config.value.storage.itemsize)
-        inner_products(config.key, scores, queries, below(block.keys, start), tile.rows, end - start, size, upcoming)
+        keys = below(block.keys, start)
+        inner_products(config.key, scores, queries, keys, tile.rows, end - start, size, _ahead(config.key, keys, size))
     else:
         packed_product(
             config.key, scores, queries, _key_panels(config, args, start), tile.rows, end - start, size, False
@@ -148,22 +151,22 @@ def _sum_values(config: Config, args: Args, block: Block, tile: Tile) -> None:
         weights, panels = beside(_scores(args), start * config.itemsize), _value_panels(config, args, start)
         packed_product(config.value, sums, weights, panels, tile.rows, size, end - start, False)
     else:
-        _combine_values(config, args, sums, _scores(args), block, tile.rows, tile.span)
+        _combine_values(config, args, sums, _scores(args), block.values, tile.rows, tile.span)
 
 
 @subroutine
 def _combine_values(
-    config: Config, args: Args, sums: Matrix, weights: Matrix, block: Block, rows: int, span: Span
+    config: Config, args: Args, sums: Matrix, weights: Matrix, values: Matrix, rows: int, span: Span
 ) -> None:
-    """weights @ values where they lie, in the same order as the packed product. It prefetches the next block's keys."""
-    size, key_bytes = args.sizes.value_size, args.sizes.size * config.key.storage.itemsize
+    """weights @ values where they lie, in the same order as the packed product."""
+    size = args.sizes.value_size
     for row in range(rows):
         for at in range(0, size, config.width):
             store(elements(config, sums, row), at, config.width, splat(config.lanes, 0.0))
     for at in range(span.start, span.end, config.chain):
-        upcoming = Upcoming(below(block.upcoming.keys, at).address, block.upcoming.keys.stride, key_bytes)
-        factors, count = beside(weights, at * config.itemsize), min(config.chain, span.end - at)
-        row_combinations(config.value, sums, factors, below(block.values, at), rows, size, count, upcoming)
+        factors, own = beside(weights, at * config.itemsize), below(values, at)
+        count = min(config.chain, span.end - at)
+        row_combinations(config.value, sums, factors, own, rows, size, count, _ahead(config.value, own, size))
 
 
 @subroutine
@@ -182,7 +185,12 @@ def _sum_visible_values(config: Config, args: Args, block: Block, tile: Tile, ro
             count = min(width, size - at)
             store(to, at, count, where(is_hidden, 0.0, load(lanes, source, at, count)))
     sums, weights = below(value_sums(config, tile.summaries), row), below(_scores(args), row)
-    _combine_values(config, args, sums, weights, Block(block.start, block.keys, cleaned, block.upcoming), 1, tile.span)
+    _combine_values(config, args, sums, weights, cleaned, 1, tile.span)
+
+
+@kernel
+def _ahead(products: Products, matrix: Matrix, size: int) -> Upcoming:
+    return Upcoming(below(matrix, PREFETCH_KEYS).address, matrix.stride, size * products.storage.itemsize)
 
 
 @kernel

@@ -22,7 +22,8 @@ class Config(MathConfig):
         self.bundle = lanes._replace(vectors=2)  # With four, the exponential's constants do not fit in registers.
         self.chain = 64 if is_narrow else 32
         """How many products are added up in a register. A longer chain would round too often for the bound."""
-        self.query, self.key, self.value = (Products(lanes, each, self.chain) for each in variant[:3])
+        self.key, self.value = Products(lanes, variant.key, self.chain), Products(lanes, variant.value, self.chain)
+        self.query = variant.query
         self.bias, self.where, self.y = variant.bias, Storage("bool", 1), variant.query._replace(swapped=False)
         self.itemsize, self.vector_bytes, self.step = self.compute.itemsize, target.vector_bytes, self.bundle.width
         self.alignment = max(self.step, self.chain)

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -32,10 +33,13 @@ MIN_UNIT_ROWS = 96
 """With fewer, packing the keys and values for each unit costs too much."""
 CACHE_LINE = 64
 
+_SIZES, _SCRATCH = record_struct(Sizes), record_struct(Scratch)
+
 
 def make_plan(request: Request, layouts: dict[str, Any], is_new: bool) -> Plan | None:
     """None for heads so large that a block of keys would not fit in the scratch."""
-    target, variant = current_target(), variant_for(request, layouts)
+    dtypes = tuple([layouts.get(name, layouts["query"])[2] for name in ("query", "key", "value", "bias")])
+    target, variant = current_target(), _variant(dtypes, request.needs_float64)
     (*batch, heads, queries, value_size), (key_heads, keys, size) = layouts["y"][0], layouts["key"][0][-3:]
     group, outer = heads // key_heads, key_heads * math.prod(batch)
     rows, window = group * queries, min(request.option("window") or keys, keys)
@@ -58,7 +62,7 @@ def make_plan(request: Request, layouts: dict[str, Any], is_new: bool) -> Plan |
         scale=size**-0.5 if request.option("scales_by_size") else 1.0,
         headroom=keys.bit_length() + 1,
     )
-    scratch = _scratch(sizes, variant.compute_bits // 8, target.vector_bytes)
+    scratch = _scratch(unit_rows, sizes.tile_rows, size, value_size, variant.compute_bits // 8, target.vector_bytes)
     room = (SCRATCH_BYTES - scratch.summaries) // (unit_rows * scratch.summary_stride)
     if room < 1:
         return None
@@ -76,18 +80,20 @@ def make_plan(request: Request, layouts: dict[str, Any], is_new: bool) -> Plan |
         flushes_subnormals=not request.needs_float64,
         new_bytes=math.prod(layouts["y"][0]) * layouts["y"][2].itemsize if len(request.results) == 1 else 0,
     )
-    args = record_struct(Sizes).pack(*sizes) + record_struct(Scratch).pack(*scratch) + _axes(layouts, group)
+    args = _SIZES.pack(*sizes) + _SCRATCH.pack(*scratch) + _axes(layouts, group)
     recipe = Recipe("halfmax.backends.cpu.attention.kernel.build", target, variant)
     return build_plan(recipe, workload, args, map(Operands._fields.index, layouts))
 
 
-def variant_for(request: Request, layouts: dict[str, Any]) -> Variant:
-    dtypes = [layouts.get(name, layouts["query"])[2] for name in ("query", "key", "value", "bias")]
+# A growing cache needs a new plan for each token, so the steps that do not depend on its length are cached.
+@lru_cache(maxsize=256)
+def _variant(dtypes: tuple[Any, ...], needs_float64: bool) -> Variant:
     query, key, value, bias = (Storage(each.type.__name__, each.itemsize, not each.isnative) for each in dtypes)
     itemsize = max(4, *(each.itemsize for each in dtypes))
-    return Variant(query, key, value, bias, 64 if request.needs_float64 else 8 * itemsize, itemsize)
+    return Variant(query, key, value, bias, 64 if needs_float64 else 8 * itemsize, itemsize)
 
 
+@lru_cache(maxsize=256)
 def _unit_rows(rows: int, outer: int) -> int:
     """As many as the cache holds, or fewer if the threads need more units; and about the same in each unit."""
     wanted = min(ceil_div(UNITS_PER_THREAD * usable_cores(), outer), rows // MIN_UNIT_ROWS)
@@ -95,20 +101,21 @@ def _unit_rows(rows: int, outer: int) -> int:
     return min(rows, ceil_div(rows, count * PACKED_TILE_ROWS) * PACKED_TILE_ROWS)
 
 
-def _scratch(sizes: Sizes, itemsize: int, vector_bytes: int) -> Scratch:
+@lru_cache(maxsize=256)
+def _scratch(rows: int, tile_rows: int, size: int, value_size: int, itemsize: int, vector_bytes: int) -> Scratch:
     def padded(elements: int) -> int:
         return ceil_div(elements * itemsize, MAX_PANEL_BYTES) * MAX_PANEL_BYTES
 
     # Strides are an odd number of cache lines, so that the rows of a tile fall in different cache sets.
-    key_bytes, value_bytes = padded(sizes.size), padded(sizes.value_size)
+    key_bytes, value_bytes = padded(size), padded(value_size)
     score_stride, query_stride = padded(BLOCK) + CACHE_LINE, key_bytes + CACHE_LINE
     summary_stride = (2 * vector_bytes + value_bytes) | CACHE_LINE
-    rows, summaries = sizes.unit_rows, sizes.unit_rows * summary_stride
+    summaries = rows * summary_stride
     lengths = [
         *(rows * 8 * 8, rows * 2 * 8, rows * 8),  # rows, spans, headrooms
         *(BLOCK, BLOCK * 8, score_stride),  # where, bias, marks
-        sizes.tile_rows * SHIFT_VECTORS * vector_bytes,
-        *(sizes.tile_rows * score_stride, rows * query_stride),
+        tile_rows * SHIFT_VECTORS * vector_bytes,
+        *(tile_rows * score_stride, rows * query_stride),
         *(BLOCK * key_bytes, BLOCK * value_bytes, BLOCK * value_bytes),  # gathered keys and values, cleaned values
         *(BLOCK * (key_bytes + MAX_PANEL_BYTES), (BLOCK + 1) * value_bytes),  # panels
         *(summaries, summaries),  # totals, errors

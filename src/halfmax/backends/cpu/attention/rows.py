@@ -6,7 +6,9 @@ from halfmax.backends.cpu.attention.config import Config
 from halfmax.backends.cpu.attention.layout import BLOCK, COLUMN_AXIS, HEAD_AXIS, OUTER_AXES, ROW_AXIS, Args, Operands
 from halfmax.backends.cpu.jit.functions import kernel, subroutine
 from halfmax.backends.cpu.loops.copies import Spaced, copy_spaced, copy_transposed
-from halfmax.backends.cpu.products import Matrix, below, widen
+from halfmax.backends.cpu.products import Matrix, below
+from halfmax.backends.cpu.simd.arithmetic import where
+from halfmax.backends.cpu.simd.lanes import first_lanes
 from halfmax.backends.cpu.simd.memory import CACHE_LINE, load, prefetch, store, stream
 from halfmax.backends.cpu.simd.quads import QUAD
 from halfmax.backends.cpu.simd.records import record_reader, write_record
@@ -107,7 +109,7 @@ def prefetch_share(config: Config, args: Args, upcoming: NextBlock, row: int) ->
 @subroutine
 def prepare_rows(config: Config, args: Args, unit: Unit) -> None:
     """Fill the table of rows, and widen and scale the queries."""
-    sizes, width, itemsize = args.sizes, config.width, config.query.storage.itemsize
+    sizes, width, itemsize = args.sizes, config.width, config.query.itemsize
     (query, head), scale = divmod(unit.first_row, sizes.group), args.scalars.scale * sizes.scale
     step = strides(args, COLUMN_AXIS).query
     for row in range(unit.rows):
@@ -118,10 +120,12 @@ def prepare_rows(config: Config, args: Args, unit: Unit) -> None:
         source, to = own.query, below(scaled_queries(args), row).address
         if step != itemsize:
             source = gathered(args.scratch + args.offsets.gathered_keys, Spaced(source, step), sizes.size, itemsize)
-        widen(config.query, to, source, sizes.size)
-        for at in range(0, sizes.size, width):
-            elements = stream(config.compute, to)
-            store(elements, at, width, load(config.lanes, elements, at, width) * scale)
+        stored, scaled, whole = stream(config.query, source), stream(config.compute, to), sizes.size & -width
+        for at in range(0, whole, width):
+            store(scaled, at, width, load(config.lanes, stored, at, width) * scale)
+        if whole < sizes.size:  # The products need zeros up to a whole vector.
+            rest = load(config.lanes, stored, whole, sizes.size - whole) * scale
+            store(scaled, whole, width, where(first_lanes(config.lanes, sizes.size - whole), rest, 0.0))
         head += 1
         if head == sizes.group:
             query, head = query + 1, 0

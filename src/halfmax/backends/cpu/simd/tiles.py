@@ -27,6 +27,7 @@ from halfmax.backends.cpu.simd.types import (
     filled,
     repeated,
     shuffled,
+    tiled,
     unbundled,
 )
 
@@ -72,11 +73,11 @@ def zero_tile(builder: Builder, tile: Value) -> Value:
 @intrinsic
 def row_addresses(builder: Builder, tile: Value, first: Value, stride: Value, available: Value) -> Value:
     """The addresses of `tile.columns` rows. If fewer are available, the last one is repeated."""
-    last = builder.sub(available.ir, WORD(1))
-    rows = [WORD(each) for each in range(tile.type.held.columns)]
-    rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
-    addresses = [builder.add(first.ir, builder.mul(row, stride.ir)) for row in rows]
-    return Value(types.UniTuple(types.int64, len(rows)), cgutils.pack_array(builder, addresses))
+    addresses = [first.ir]
+    for row in range(1, tile.type.held.columns):
+        step = builder.select(builder.icmp_signed("<", WORD(row), available.ir), stride.ir, WORD(0))
+        addresses.append(builder.add(addresses[-1], step))
+    return Value(types.UniTuple(types.int64, len(addresses)), cgutils.pack_array(builder, addresses))
 
 
 @intrinsic
@@ -227,9 +228,20 @@ def _load(builder: Builder, shape: Tile, start: Any, index: Any, count: Value) -
         item = ir.IntType(8 * shape.storage.itemsize)
         first = builder.gep(builder.bitcast(start, item.as_pointer()), [index])
         bits = builder.load(builder.bitcast(first, shape.lanes.of(item).as_pointer()), align=1)
-        return decode(builder, shape.lanes, shape.storage, bits)
+        return _widened(builder, shape, bits)
     source = Value(StreamType(shape.storage), start)
     return load.definition(builder, constant(builder, shape.lanes), source, Value(types.int64, index), count).ir
+
+
+def _widened(builder: Builder, shape: Tile, bits: Any) -> Any:
+    """On AVX2, bfloat16 usually takes two instructions. One shuffle will do if a register is free for its pattern."""
+    is_bfloat = shape.storage == Storage("bfloat16", 2) and (shape.lanes.target.name, shape.lanes.bits) == ("avx2", 32)
+    if not is_bfloat or shape.rows * shape.columns > 8:
+        return decode(builder, shape.lanes, shape.storage, bits)
+    vector, zero = ir.VectorType(BYTE, 32), -128
+    twice = builder.bitcast(tiled(builder, builder.bitcast(bits, ir.VectorType(WORD, 2)), 4), vector)
+    pattern = vector([byte for lane in range(8) for byte in (zero, zero, 2 * lane, 2 * lane + 1)])
+    return builder.bitcast(call(builder, "llvm.x86.avx2.pshuf.b", vector, twice, pattern), shape.lanes.floats)
 
 
 def _as_tuple(builder: Builder, shape: Tile, vectors: Sequence[Any]) -> Value:
