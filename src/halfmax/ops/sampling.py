@@ -1,6 +1,7 @@
 """Drawing one class from each row of logits, after top-k, top-p and min-p filters."""
 
 import math
+from functools import partial
 from types import EllipsisType
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ from halfmax.core.scalars import Scalars
 from halfmax.frontends import Frontend, frontend_for
 from halfmax.frontends.randomness import Uniform, from_float64
 from halfmax.frontends.symbolic import traceable
-from halfmax.ops.sampling_formula import sample_formula
+from halfmax.ops.sampling_formula import by_onnx_topk, by_sort, sample_formula
 
 _RANGES = {
     "temperature": (TEMPERATURE_LIMIT, f"0, or from {1 / TEMPERATURE_LIMIT:g} to {TEMPERATURE_LIMIT:g}"),
@@ -174,7 +175,8 @@ SAMPLE = declare(
         outputs=(Operand("index", "row", "unchecked_index"),),
         scalars=("temperature", "top_k", "top_p", "min_p"),
         options=("keep_ties",),
-        formula=sample_formula,
+        formula=partial(sample_formula, by_sort),
+        onnx_formula=partial(sample_formula, by_onnx_topk),
         kernel=None,
         planner="halfmax.backends.cpu.sampling.plan:plan_sample",
     )

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from halfmax.core.arguments import TEMPERATURE_LIMIT
 from halfmax.core.formulas import Rows
 from halfmax.core.scalars import ROW_TEMPERATURE_LIMIT
 
@@ -10,10 +11,21 @@ TOP_BITS, TOTAL_BITS = 28, 61
 """A fixed-point probability has this many bits in its first digit, and at least this many in all."""
 
 
-def sample_formula(rows: Rows, x: Any, where: Any, uniform: Any, **per_row: Any) -> dict[str, Any]:
+def by_sort(rows: Rows, x: Any, count: int) -> Any:
+    """The indices of each row's first `count` classes in rank order."""
+    (axis,) = rows.request.axes
+    return rows.xp.argsort(-x, axis=axis, stable=True)[(slice(None),) * axis + (slice(count),)]
+
+
+def by_onnx_topk(rows: Rows, x: Any, count: int) -> Any:
+    """ONNX has no sort. Its TopK, unlike PyTorch's own, gives ties to the lower index."""
+    return x.topk(count, rows.request.axes[0]).indices
+
+
+def sample_formula(rank: Any, rows: Rows, x: Any, where: Any, uniform: Any, **per_row: Any) -> dict[str, Any]:
     xp, cast, (axis,) = rows.xp, rows.framework.cast, rows.request.axes
     classes, x = rows.shape[axis], rows.masked(rows.read(rows.framework.stop_gradient(x)), -math.inf)
-    row_max, positions = rows.max(x), positions_along(rows, x)
+    row_max = rows.max(x)
     is_valid = xp.isfinite(row_max) & (rows.sum(xp.isnan(x)) == 0) & (uniform >= 0) & (uniform < 1)
 
     settings = {}
@@ -26,7 +38,7 @@ def sample_formula(rows: Rows, x: Any, where: Any, uniform: Any, **per_row: Any)
             settings[name] = xp.zeros_like(cast(row_max, rows.widest)) + getattr(rows.scalars, name)
     temperature = rows.temperature()
     if "temperature" in settings:
-        limit = ROW_TEMPERATURE_LIMIT if rows.dtype == xp.float32 else 1e300
+        limit = ROW_TEMPERATURE_LIMIT if rows.dtype == xp.float32 else TEMPERATURE_LIMIT
         temperature = xp.clip(cast(settings["temperature"], rows.dtype), 1 / limit, limit)
 
     def weights(logits: Any) -> Any:
@@ -34,7 +46,7 @@ def sample_formula(rows: Rows, x: Any, where: Any, uniform: Any, **per_row: Any)
 
     is_kept = x > -math.inf
     if "top_k" in settings or "top_p" in settings:
-        is_kept = is_kept & _cut(rows, x, positions, settings, weights)
+        is_kept = is_kept & _cut(rows, x, rank(rows, x, classes), settings, weights)
     if "min_p" in settings:
         is_kept = is_kept & (weights(x) >= settings["min_p"])
     parts = [each for each in (uniform, per_row["uniform_middle"], per_row["uniform_low"]) if each is not None]
@@ -52,10 +64,10 @@ def positions_along(rows: Rows, like: Any) -> Any:
     )
 
 
-def _cut(rows: Rows, x: Any, positions: Any, settings: dict[str, Any], weights: Any) -> Any:
+def _cut(rows: Rows, x: Any, order: Any, settings: dict[str, Any], weights: Any) -> Any:
     """True for the classes that top-k and top-p keep, which are those up to some last rank."""
     xp, take, (axis,) = rows.xp, rows.framework.take_along_axis, rows.request.axes
-    order, classes = xp.argsort(-x, axis=axis, stable=True), rows.shape[axis]
+    positions, classes = positions_along(rows, x), rows.shape[axis]
     ranked, last = take(x, order, axis), classes - 1
     if "top_k" in settings:
         k = settings["top_k"]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from types import EllipsisType
 from typing import Any
 
@@ -14,7 +15,7 @@ from halfmax.core.formulas import Rows
 from halfmax.core.scalars import row_scalars
 from halfmax.frontends import frontend_for
 from halfmax.frontends.symbolic import traceable
-from halfmax.ops.sampling_formula import positions_along
+from halfmax.ops.sampling_formula import by_onnx_topk, by_sort, positions_along
 from halfmax.ops.softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRADIENT, SOFTMAX
 
 
@@ -91,13 +92,13 @@ def _taken(rows: Rows, array: Any, indices: Any) -> Any:
     return rows.framework.take_along_axis(rows.xp.broadcast_to(array, rows.shape), indices, rows.request.axes[0])
 
 
-def _topk_softmax(rows: Rows, x: Any, where: Any) -> dict[str, Any]:
-    xp, (axis,), option = rows.xp, rows.request.axes, rows.request.option
+def _topk_softmax(rank: Any, rows: Rows, x: Any, where: Any) -> dict[str, Any]:
+    xp, option = rows.xp, rows.request.option
     x, dtype = rows.read(x), format_name(rows.dtype, "dtype")
     logits = rows.masked(rows.framework.stop_gradient(x), -math.inf)
     is_valid = xp.isfinite(rows.max(logits)) & (rows.sum(xp.isnan(logits)) == 0)
-    order = xp.where(is_valid, xp.argsort(-logits, axis=axis, stable=True), positions_along(rows, x))
-    indices, op = order[(slice(None),) * axis + (slice(option("k")),)], LOG_SOFTMAX if option("log") else SOFTMAX
+    indices, op = rank(rows, logits, option("k")), LOG_SOFTMAX if option("log") else SOFTMAX
+    indices = xp.where(is_valid, indices, positions_along(rows, indices))
     if not option("renormalize"):
         return {"top": _taken(rows, rows.call(op, ("y",), dtype, x=x, where=where)["y"], indices), "indices": indices}
     chosen = xp.where(is_valid, _taken(rows, x, indices), math.nan)
@@ -146,12 +147,13 @@ TOPK_SOFTMAX = declare(
         scalars=("temperature",),
         options=_OPTIONS,
         widens=True,
-        formula=_topk_softmax,
+        formula=partial(_topk_softmax, by_sort),
+        onnx_formula=partial(_topk_softmax, by_onnx_topk),
         kernel=None,
         planner="halfmax.backends.cpu.sampling.plan:plan_topk",
         result_shapes=_result_shapes,
         gradient=TOPK_SOFTMAX_GRADIENT,
     )
 )
-SORTED_SOFTMAX = declare(replace(TOPK_SOFTMAX, name="sorted_softmax", planner=None, kernel=_topk_softmax))
+SORTED_SOFTMAX = declare(replace(TOPK_SOFTMAX, name="sorted_softmax", planner=None, kernel=TOPK_SOFTMAX.formula))
 """Past the kernels' limits, the framework sorts and softmax's own kernel gives the values."""
