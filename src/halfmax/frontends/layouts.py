@@ -40,10 +40,11 @@ def result_layouts(request: Request, inputs: Sequence[Any]) -> dict[str, Layout]
     They are dense, in the memory order of the first input that is not broadcast.
     """
     input_shapes, dtypes = ([None if each is None else each[field] for each in inputs] for field in (0, 2))
-    full = shapes.full_shape(request.op, input_shapes, request.axes)
-    whole = [each.strides for each in aligned_layouts(request, inputs).values() if each.shape == full]
-    follows_an_input = whole and 0 not in full and request.op.result_shapes is None
-    order = innermost_first(whole[0]) if follows_an_input else list(reversed(range(len(full))))
+    order = list(reversed(range(shapes.rank_of(request.op, [each and len(each[0]) for each in inputs]))))
+    if request.op.result_shapes is None:
+        full = shapes.full_shape(request.op, input_shapes, request.axes)
+        whole = [each.strides for each in aligned_layouts(request, inputs).values() if each.shape == full]
+        order = innermost_first(whole[0]) if whole and 0 not in full else order
     return {
         name: Layout(shape, dense_strides(shape, order, 1), shapes.result_format(request, name, dtypes))
         for name, shape in shapes.result_shapes(request, input_shapes).items()
