@@ -41,6 +41,7 @@ OTHERS = {
     ),
     "vit": ("ViTForImageClassification", _SIZES | {"image_size": 16, "patch_size": 4, "initializer_range": 0.25}),
 }
+MIXTURES = {"mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 4})}
 UNKNOWN_ATTENTION = {
     "gpt_oss": ("GptOssForCausalLM", _DECODER | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1}),
     "bloom": ("BloomForCausalLM", _TOKENS | {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
@@ -49,7 +50,7 @@ FAMILIES = DECODERS | OTHERS
 
 
 def build(family, dtype=torch.float32, **options):
-    name, settings = (FAMILIES | UNKNOWN_ATTENTION)[family]
+    name, settings = (FAMILIES | MIXTURES | UNKNOWN_ATTENTION)[family]
     cls = getattr(hf, name)
     torch.manual_seed(0)
     model = cls(cls.config_class(**settings | options)).eval()

@@ -1,6 +1,6 @@
 import pytest
 
-from halfmax.models import attention, layers
+from halfmax.models import attention, functional, layers
 from halfmax.models.huggingface import generation, loss
 
 
@@ -14,6 +14,7 @@ def calls(monkeypatch):
         monkeypatch.setattr(module, name, lambda *args, **kwargs: names.append(name) or function(*args, **kwargs))
 
     spy(attention, "attention")
+    spy(functional, "linear")
     spy(generation, "sample")
     for name in ("linear", "softmax", "log_softmax"):
         spy(layers, name)
@@ -26,6 +27,7 @@ def calls(monkeypatch):
 def every_call(monkeypatch):
     """Kernels take every call, even where PyTorch is faster, so that they can be held to float32's tolerance."""
     monkeypatch.setattr("halfmax.models.choices.against_format", lambda dtype: None)
+    monkeypatch.setattr("halfmax.models.choices.MIN_PRODUCTS", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -68,6 +68,17 @@ def test_greedy_text_is_the_same(family, options):
         assert torch.equal(ours, theirs)
 
 
+@pytest.mark.parametrize("implementation", ["grouped_mm", "eager"])
+def test_a_mixtures_experts_are_replaced(implementation, calls):
+    stock, fast, _ = pair("mixtral", experts_implementation=implementation)
+    x, chosen = torch.randn(3, 32), torch.tensor([[0, 3], [3, 1], [1, 0]])
+    ours, theirs = (model.model.layers[0].mlp.experts(x, chosen, x[:, :2].abs()) for model in (fast, stock))
+    assert_close(ours, theirs)
+    assert calls.count("linear") == 6
+    (ours.sin().sum() + theirs.sin().sum()).backward()
+    assert_same_gradients(fast, stock)
+
+
 @pytest.mark.parametrize("family", UNKNOWN_ATTENTION)
 def test_an_unknown_variant_of_attention_is_left(family, calls):
     stock, fast, report = pair(family)

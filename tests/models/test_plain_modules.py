@@ -89,6 +89,13 @@ def test_what_would_be_no_faster_is_left(dtype, native, reason, monkeypatch, cal
     assert reason in str(report)
 
 
+@pytest.mark.parametrize(("size", "rows", "is_taken"), [(512, 2, True), (512, 17, False), (32, 2, False)])
+def test_float32_takes_the_kernel_for_a_few_rows_of_a_large_layer(size, rows, is_taken, calls):
+    with torch.no_grad():
+        both(nn.Linear(size, size))[0](torch.randn(rows, size))
+    assert bool(calls) == is_taken
+
+
 @pytest.mark.parametrize("x", [torch.ones(3, 32), torch.ones(3, 31).bfloat16()], ids=["format", "size"])
 def test_bad_input_gets_pytorchs_error(x):
     with pytest.raises(RuntimeError):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfmax.frontends.torch.autograd import wants_gradient
 from halfmax.models import choices
 from halfmax.models.mixins import note_fallback
 from halfmax.ops.attention import attention
@@ -24,6 +25,7 @@ def try_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     softcap: float | None = None,
+    is_eager: bool = False,
 ) -> Tensor | None:
     """`F.scaled_dot_product_attention` by the kernel, or None if the stock code should run."""
     reason = DROPOUT if dropout_p else choices.against_cpu_kernel(query, key, value, attn_mask)
@@ -35,7 +37,7 @@ def try_attention(
         elif choices.autocast_format(key) != dtype or choices.autocast_format(value) != dtype:
             reason = "its inputs differ in format"
         else:
-            reason = choices.against_product(dtype, query.shape[-2])
+            reason = choices.against_attention(dtype, query, key, wants_gradient((query, key, value)), is_eager)
     if reason is not None:
         note_fallback(module, "attention", reason)
         return None

@@ -15,10 +15,11 @@ _HALF_FORMATS = (torch.float16, torch.bfloat16)
 _FORMATS = (*_HALF_FORMATS, torch.float32)
 OTHER_DEVICE = "PyTorch's kernels are as fast on this device"
 
-# Up to this many rows, a product takes as long as reading its other operand does, whatever instructions it uses.
-FEW_ROWS = 4
-# Below this, the time to call a softmax kernel is more than the kernel saves.
-MIN_SOFTMAX_ELEMENTS = 16384
+# Up to this many rows, reading the other operand takes most of the time, and the kernels read it faster.
+FEW_ROWS, FEW_NATIVE_ROWS = 16, 4
+# Below these, calling a kernel takes longer than the kernel saves. Products are counted in multiplications.
+MIN_PRODUCTS, MIN_PRODUCTS_WHERE_PYTORCH_IS_FAST, MIN_SOFTMAX_ELEMENTS = 1 << 14, 1 << 18, 1 << 14
+SMALL = "PyTorch is as fast on a small input"
 
 
 def _native_formats() -> tuple[Any, ...]:
@@ -61,15 +62,30 @@ def autocast_format(tensor: Tensor) -> Any:
     return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
 
 
-def against_product(dtype: Any, rows: int) -> str | None:
-    """For a linear layer's rows, or attention's queries."""
-    return None if rows <= FEW_ROWS else against_format(dtype)
+def against_product(dtype: Any, rows: int, row_products: int, is_differentiated: bool) -> str | None:
+    """For a linear layer's rows or attention's queries, each of which takes `row_products` multiplications."""
+    reason = against_format(dtype)
+    if reason is None:
+        return SMALL if rows * row_products < MIN_PRODUCTS and not is_differentiated else None
+    if is_differentiated or rows > (FEW_ROWS if dtype == torch.float32 else FEW_NATIVE_ROWS):
+        return reason
+    return SMALL if rows * row_products < MIN_PRODUCTS_WHERE_PYTORCH_IS_FAST else None
+
+
+def against_attention(dtype: Any, query: Tensor, key: Tensor, is_differentiated: bool, is_eager: bool) -> str | None:
+    queries, products = query.shape[-2], 2 * query.numel() * key.shape[-2]
+    if against_format(dtype) is None:
+        return None
+    # An eager function writes all its scores to memory, so on a large call the kernel gains in float32 too.
+    if is_eager and dtype == torch.float32 and products >= MIN_PRODUCTS_WHERE_PYTORCH_IS_FAST:
+        return None
+    return against_product(dtype, queries, products // max(queries, 1), is_differentiated)
 
 
 def against_format(dtype: Any) -> str | None:
     """For a product with many rows."""
     if dtype == torch.float32:
-        return "in float32, PyTorch is as fast on more than a few rows"
+        return "in float32, PyTorch is as fast in training and on more than a few rows"
     if dtype in NATIVE_FORMATS:
-        return "this CPU has 16-bit matrix instructions, which PyTorch uses on more than a few rows"
+        return "this CPU has 16-bit matrix instructions, which PyTorch uses"
     return None

@@ -1,6 +1,6 @@
 """Modules that call `F.scaled_dot_product_attention` or `F.linear` themselves, as `nn.MultiheadAttention` does.
 
-While such a module runs on 16-bit input, a function mode sends those two calls to the kernels. A mode adds a few
+While such a module runs on 16-bit input, a function mode sends those calls to the kernels. A mode adds a few
 microseconds to every other call, which is why it is not put around the whole model. `torch.compile`
 cannot trace some functions under a mode, so there these modules run as they are.
 """
@@ -16,8 +16,10 @@ from torch.overrides import TorchFunctionMode
 from halfmax.models import choices, layers
 from halfmax.models.attention import try_attention
 from halfmax.models.mixins import Decisions, Mixin, mix_in, note_fallback, stock_class, words_in
+from halfmax.ops.linear import linear
 
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
+_GROUPED_MM = getattr(torch, "_grouped_mm", None)  # What `F.grouped_mm` calls.
 
 
 class _Redirect(TorchFunctionMode):
@@ -31,10 +33,24 @@ class _Redirect(TorchFunctionMode):
             result = try_attention(self.module, *args, **kwargs)
         elif function is nn.functional.linear and len(args) >= 2 and "out" not in kwargs:
             result = layers.try_linear(self.module, args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"))
+        elif function is _GROUPED_MM and len(args) == 2:
+            result = _try_grouped(args[0], args[1], **kwargs)
         elif function is nn.functional.multi_head_attention_forward and _redispatch is not None:
             with self:  # It is written in Python, and makes both calls.
                 return _redispatch(function, types, args, kwargs)
         return function(*args, **kwargs) if result is None else result
+
+
+def _try_grouped(x: Any, weights: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """A mixture's experts: the rows of x up to `offs[i]`, from the previous offset, times `weights[i]`."""
+    if choices.against_cpu_kernel(x, weights) or offs is None or bias is not None or out_dtype is not None:
+        return None
+    ends = offs.tolist()
+    if (x.ndim, weights.ndim, x.dtype) != (2, 3, weights.dtype) or len(ends) != len(weights) or ends[-1:] != [len(x)]:
+        return None
+    groups = zip(x.tensor_split(ends[:-1]), weights.mT.unbind(), strict=True)
+    results = [linear(rows, weight) for rows, weight in groups if len(rows)]
+    return torch.cat(results) if results else None
 
 
 class Functional(Mixin):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from halfmax.frontends.torch.autograd import wants_gradient
 from halfmax.models import choices
 from halfmax.models.mixins import Decisions, Mixin, mix_in, note_fallback, stock_class
 from halfmax.ops.linear import linear
@@ -24,7 +25,8 @@ def try_linear(module: Any, x: Any, weight: Any, bias: Any) -> Tensor | None:
         dtype = choices.autocast_format(weight)
         if choices.autocast_format(x) != dtype or not x.is_cpu or weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
             return None
-        reason = choices.against_product(dtype, x.numel() // max(weight.shape[1], 1))
+        rows = x.numel() // max(weight.shape[1], 1)
+        reason = choices.against_product(dtype, rows, weight.numel(), wants_gradient((x, weight)))
     if reason is None:
         return linear(x, weight, bias, dtype=None if dtype == weight.dtype else dtype)
     note_fallback(module, "linear", reason)
@@ -60,7 +62,7 @@ class LogSoftmax(Mixin):
 def _takes_softmax(module: Any, x: Any) -> bool:
     reason = choices.against_cpu_kernel(x)
     if reason is None and x.numel() < choices.MIN_SOFTMAX_ELEMENTS:
-        reason = "PyTorch is as fast on a small input"
+        reason = choices.SMALL
     if reason is not None:
         note_fallback(module, "softmax", reason)
     return reason is None

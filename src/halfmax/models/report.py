@@ -17,8 +17,8 @@ class Finding(NamedTuple):
 
 
 _REPLACEMENTS = {
-    "linear": "hm.linear",
-    "attention": "hm.attention",
+    "linear": "hm.linear, in the calls where it is faster",
+    "attention": "hm.attention, in the calls where it is exact and faster",
     "softmax": "hm.softmax or hm.log_softmax",
     "loss": "hm.linear_cross_entropy; outputs.logits is formed on first use",
     "sampling": "hm.sample: the same distribution, but other text for a given seed",

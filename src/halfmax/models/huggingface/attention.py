@@ -108,7 +108,9 @@ def _attend(module: Any, query: Any, key: Any, value: Any, mask: Any, is_eager: 
     if scale is None and is_eager:  # Each eager function has a default of its own.
         note_fallback(module, "attention", _UNKNOWN)
         return None
-    return try_attention(module, query, key, value, mask, dropout, is_causal, scale, True, given.get("softcap"))
+    return try_attention(
+        module, query, key, value, mask, dropout, is_causal, scale, True, given.get("softcap"), is_eager
+    )
 
 
 def _are_weights_read(module: Any) -> bool:

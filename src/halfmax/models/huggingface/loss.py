@@ -96,7 +96,7 @@ def _against_fusing(hidden: Tensor, weight: Tensor, bias: Any) -> str | None:
     if not (hidden.is_cpu or hidden.is_cuda) or choices.autocast_format(hidden) != dtype or dtype == torch.float64:
         return "this device or format gains nothing"
     if hidden.is_cpu and dtype in choices.NATIVE_FORMATS:
-        return choices.against_product(dtype, rows)
+        return choices.against_format(dtype)
     # The stock loss holds about seven times the 16-bit logits' size.
     if weight.requires_grad and 8 * rows < weight.shape[1]:
         return "so few tokens' logits take less memory than a copy of the output layer"
