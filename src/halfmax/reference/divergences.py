@@ -87,8 +87,8 @@ class Pair:
         """From those of the gradient by logits / temperature. `magnifier` multiplies a probability that underflows."""
         factor = self.rows.compute.round(arguments.real_array(dy, "dy")).reshape(-1, 1) / self.temperature
         floor_factor = (2**10 + magnifier) * np.maximum(np.abs(factor), max(1, 1 / self.temperature))
-        tables = (exact * factor, 4 * scale * np.abs(factor), floor_factor)
-        return Terms(*map(self.rows.per_element, tables))
+        exact, scale = self.rows.per_element(exact * factor), self.rows.per_element(4 * scale * np.abs(factor))
+        return Terms(exact, scale, self.rows.per_element(floor_factor))
 
 
 def _exact_gap(x: Array, y: Array) -> tuple[Array, Array]:

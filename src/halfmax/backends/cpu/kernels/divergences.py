@@ -6,20 +6,31 @@ from typing import NamedTuple
 from halfmax.backends.cpu.args import Args
 from halfmax.backends.cpu.jit.functions import kernel, method
 from halfmax.backends.cpu.kernels.base import RowKernel
-from halfmax.backends.cpu.kernels.elementary import exp, exp_shift, finite, log1p, power_of_two, shift_for
+from halfmax.backends.cpu.kernels.elementary import (
+    SQRT2,
+    exp,
+    exp_shift,
+    exponent_of,
+    finite,
+    log1p,
+    power_of_two,
+    shift_for,
+)
 from halfmax.backends.cpu.kernels.statistics import Exponentials, nan_if_infinite, rest_of
 from halfmax.backends.cpu.loops.config import Config, Summary
 from halfmax.backends.cpu.loops.operands import Tile, lane_count, load_per_row, store_per_row
 from halfmax.backends.cpu.loops.row_scratch import BASIS, store_columns
-from halfmax.backends.cpu.simd.arithmetic import fma, maximum, minimum, polynomial, splat, where
+from halfmax.backends.cpu.simd.arithmetic import fma, low_bits_as_exponent, maximum, polynomial, splat, where
 from halfmax.backends.cpu.simd.compensated import Compensated, rounded, two_sum
+from halfmax.backends.cpu.simd.lanes import all_true, sum_of_vectors
 from halfmax.backends.cpu.simd.types import Vec
+from halfmax.core.scalars import LN2_HIGH, LN2_LOW
 
-INF = math.inf
+INF, LN2 = math.inf, math.log(2)
 SHRINK = 2.0**-10
 """Logits are multiplied by it, so that their differences over a temperature cannot overflow."""
-SERIES_SINGLE, SERIES_DOUBLE = (tuple(1 / math.factorial(k) for k in range(2, end)) for end in (11, 20))
-"""(exp(d) - 1 - d) / d**2, to a rounding for |d| < 1."""
+SERIES_SHORT, SERIES_SINGLE, SERIES_DOUBLE = (tuple(1 / math.factorial(k) for k in range(2, end)) for end in (7, 8, 14))
+"""(exp(f) - 1 - f) / f**2, for |f| <= ln(2) / 2."""
 
 
 class Normaliser(Exponentials):
@@ -50,12 +61,15 @@ class Pair(NamedTuple):
 
 
 class Element(NamedTuple):
+    """One class, with d = log(q / p). A kernel pays only for the fields that it reads."""
+
     p: Vec
     q: Vec
-    d: Vec
-    """log(q / p), or NaN if either logit is -inf."""
+    difference: Vec
+    """q - p."""
     p_times_d: Vec
-    """For |d| >= 1. It is 0 if p's logit is -inf, and otherwise -inf if q's is."""
+    term: Vec
+    """q - p - p * d."""
 
 
 class OnPairs(RowKernel):
@@ -76,8 +90,7 @@ class KLSums(OnPairs):
     @method
     def terms(config: Config, args: Args, pair: Pair, _: bool, p_logit: Vec, q_logit: Vec) -> tuple[Vec, ...]:
         element = _element(config, args, pair, p_logit, q_logit)
-        difference = _difference(config, element)
-        return difference, _kl_term(config, element.p, difference, element.d, element.p_times_d)
+        return element.difference, element.term
 
     @method
     def conclude(config: Config, args: Args, tile: Tile, lane: int, summary: Summary) -> None:
@@ -108,9 +121,8 @@ class KLGradient(OnPairs):
     def finish(config: Config, args: Args, row: Upstream, p_logit: Vec, q_logit: Vec) -> Vec:
         element = _element(config, args, row.pair, p_logit, q_logit)
         if config.operands.dq_logits.is_given:
-            return _difference(config, element) * args.rates.inv_temperature * row.dy
-        p_times_d = where(abs(element.d) < 1.0, element.p * element.d, element.p_times_d)
-        return fma(element.p, row.kl, p_times_d) * -args.rates.inv_temperature * row.dy
+            return element.difference * args.rates.inv_temperature * row.dy
+        return fma(element.p, row.kl, element.p_times_d) * -args.rates.inv_temperature * row.dy
 
 
 class JSSums(KLSums):
@@ -121,10 +133,10 @@ class JSSums(KLSums):
     @method
     def terms(config: Config, args: Args, pair: Pair, _: bool, p_logit: Vec, q_logit: Vec) -> tuple[Vec, ...]:
         element = _element(config, args, pair, p_logit, q_logit)
-        p, q, difference, mixture = element.p, element.q, _difference(config, element), _mixture(args, element)
-        from_p, from_q = difference * args.scalars.q_weight, difference * -args.scalars.p_weight
-        p_log, q_log = _log_ratio(config, mixture, p, from_p), _log_ratio(config, mixture, q, from_q)
-        return difference, _kl_term(config, p, from_p, p_log, p * p_log), _kl_term(config, q, from_q, q_log, q * q_log)
+        mixture, difference = _mixture(args, element), element.difference
+        p_term = _log_ratio_and_term(config, element.p, mixture, difference * args.scalars.q_weight)[1]
+        q_term = _log_ratio_and_term(config, element.q, mixture, difference * -args.scalars.p_weight)[1]
+        return difference, p_term, q_term
 
     @method
     def conclude(config: Config, args: Args, tile: Tile, lane: int, summary: Summary) -> None:
@@ -155,7 +167,7 @@ class JSGradient(OnPairs):
             own, weight, share = element.q, args.scalars.q_weight, -args.scalars.p_weight
         else:
             own, weight, share = element.p, args.scalars.p_weight, args.scalars.q_weight
-        log_ratio = _log_ratio(config, _mixture(args, element), own, _difference(config, element) * share)
+        log_ratio = _log_ratio_and_term(config, own, _mixture(args, element), element.difference * share)[0]
         return own * (log_ratio + row.kl) * (-weight * args.rates.inv_temperature) * row.dy
 
 
@@ -168,7 +180,8 @@ def _load_pair(config: Config, args: Args, tile: Tile, lane: int) -> Pair:
     q_rest = load_per_row(config, args, tile, lane, config.operands.q_rest)
     nan = where((p_max == -INF) & (q_max == -INF), 0.0, nan_if_infinite(p_max) + nan_if_infinite(q_max))
     p_max, q_max = finite(config, p_max), finite(config, q_max)
-    log_sum_ratio = _log1p(config, q_rest) - _log1p(config, p_rest) + nan
+    zero = splat(config.lanes, 0.0)
+    log_sum_ratio = log1p(config, Compensated(q_rest, zero)) - log1p(config, Compensated(p_rest, zero)) + nan
     if not config.has_sums:
         log_sum_ratio += load_per_row(config, args, tile, lane, config.operands.excess)
     nan += nan_if_infinite(log_sum_ratio)
@@ -185,42 +198,55 @@ def _side(config: Config, args: Args, row_max: Vec, rest: Vec) -> Side:
 
 @kernel
 def _element(config: Config, args: Args, pair: Pair, p_logit: Vec, q_logit: Vec) -> Element:
-    """The logits' gap is formed exactly, so d keeps its relative precision as the two sides converge."""
+    # The logits' gap is formed exactly, so d keeps its relative precision as the two sides converge.
     gap = two_sum(q_logit * SHRINK, p_logit * -SHRINK)
     gap_from_maxima = (gap.high - pair.max_gap.high) + (gap.low - pair.max_gap.low)
-    shrunk_d = fma(gap_from_maxima, args.rates.inv_temperature, pair.log_sum_ratio * -SHRINK)
-    # A p that would underflow still counts beside a huge d, so it is computed times 2**lift.
+    d = fma(gap_from_maxima, args.rates.inv_temperature / SHRINK, -pair.log_sum_ratio)
+    # A p that would underflow still counts beside a large d, so it is kept as `lifted` * `unit`.
     lift = splat(config.lanes, (config.exponent_bias - 1.0) / 2)
-    lifted_p, drop = _probability(config, args, pair.p, p_logit, lift), power_of_two(config, -lift)
-    p_times_d = where(lifted_p == 0.0, 0.0, lifted_p * (shrunk_d * (drop * (1 / SHRINK))))
-    q = _probability(config, args, pair.q, q_logit, splat(config.lanes, 0.0))
-    return Element(lifted_p * drop, q, shrunk_d * (1 / SHRINK), where(gap.high == -INF, -INF, p_times_d))
+    lifted, unit = _exp_of(config, args, pair.p, p_logit, lift), pair.p.inv_sum * power_of_two(config, -lift)
+    p = lifted * unit
+
+    # Usually q is taken as p * exp(d), so that nothing cancels. The limit keeps the rounding of d from showing.
+    exp_d, expm1_d, remainder = _exponentials(config, d)
+    near = Element(p, lifted * exp_d * unit, lifted * expm1_d * unit, p * d, p * remainder)
+    limit = 6.0 if config.is_precise else 24.0
+    if all_true(sum_of_vectors(d * d) < limit * limit):  # A short cut that gives the same bits.
+        return near
+
+    # Far from p, q needs an exponential of its own. Here d may have overflowed, and it is NaN if a logit is -inf.
+    q = _exp_of(config, args, pair.q, q_logit, splat(config.lanes, 0.0)) * pair.q.inv_sum
+    shrunk_d = fma(gap_from_maxima, args.rates.inv_temperature, pair.log_sum_ratio * -SHRINK)
+    p_times_d = where(lifted == 0.0, 0.0, lifted * (shrunk_d * (unit * (1 / SHRINK))))
+    p_times_d, is_near = where(gap.high == -INF, -INF, p_times_d), d * d < limit * limit
+    return Element(
+        p,
+        where(is_near, near.q, q),
+        where(is_near, near.difference, q - p),
+        where(is_near, near.p_times_d, p_times_d),
+        where(is_near, near.term, (q - p) - p_times_d),
+    )
 
 
 @kernel
-def _probability(config: Config, args: Args, side: Side, logit: Vec, lift: Vec) -> Vec:
-    shift = exp_shift(config, args.rates, side.offset, side.power - lift)
-    return exp(config, args.rates, logit - side.offset, shift) * side.inv_sum
+def _exp_of(config: Config, args: Args, side: Side, logit: Vec, lift: Vec) -> Vec:
+    return exp(config, args.rates, logit - side.offset, exp_shift(config, args.rates, side.offset, side.power - lift))
 
 
 @kernel
-def _difference(config: Config, element: Element) -> Vec:
-    """q - p, which is p * (exp(d) - 1) where subtracting would cancel."""
-    p, q, d, _ = element
-    return where(abs(d) < 1.0, fma(p, d, p * _remainder(config, d)), q - p)
-
-
-@kernel
-def _kl_term(config: Config, p: Vec, difference: Vec, d: Vec, p_times_d: Vec) -> Vec:
-    return where(abs(d) < 1.0, p * _remainder(config, d), difference - p_times_d)
-
-
-@kernel
-def _remainder(config: Config, d: Vec) -> Vec:
-    """exp(d) - 1 - d, for |d| < 1."""
-    if config.compute.itemsize == 8:
-        return polynomial(d, SERIES_DOUBLE) * (d * d)
-    return polynomial(d, SERIES_SINGLE) * (d * d)
+def _exponentials(config: Config, d: Vec) -> tuple[Vec, Vec, Vec]:
+    """exp(d), exp(d) - 1 and exp(d) - 1 - d, from exp(d) = 2**n * (1 + f + tail). For n = 0 nothing cancels."""
+    rounder = config.rounder + config.exponent_bias
+    whole = fma(d, 1 / LN2, rounder)
+    n, power = whole - rounder, low_bits_as_exponent(whole)
+    if config.is_precise:
+        f = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, d))
+        series = polynomial(f, SERIES_DOUBLE) if config.compute.itemsize == 8 else polynomial(f, SERIES_SINGLE)
+    else:
+        f = fma(n, -LN2, d)
+        series = polynomial(f, SERIES_SHORT)
+    tail, linear = series * (f * f), fma(power, f, power - 1.0)
+    return fma(power, f + tail, power), fma(power, tail, linear), fma(power, tail, linear - d)
 
 
 @kernel
@@ -237,12 +263,17 @@ def _mixture(args: Args, element: Element) -> Vec:
 
 
 @kernel
-def _log_ratio(config: Config, a: Vec, b: Vec, difference: Vec) -> Vec:
-    """log(a / b), given a - b. It is finite even if a or b is 0."""
-    size = _log1p(config, abs(difference) / maximum(64 / config.largest, minimum(a, b)))
-    return where(difference < 0.0, -size, size)
+def _log_ratio_and_term(config: Config, p: Vec, m: Vec, difference: Vec) -> tuple[Vec, Vec]:
+    """log(m / p) and m - p - p * log(m / p), given their `difference` m - p. Both are finite even if p or m is 0.
 
-
-@kernel
-def _log1p(config: Config, x: Vec) -> Vec:
-    return log1p(config, Compensated(x, splat(config.lanes, 0.0)))
+    With m / p = 2**n * (1 + s) / (1 - s), the logarithm is n * ln(2) + 2 * s + tail. For n = 0 the term would cancel,
+    but it also equals (m - p) * s - p * tail.
+    """
+    tiny = 64 / config.largest
+    positive_p, positive_m = maximum(tiny, p), maximum(tiny, m)
+    n = exponent_of(config, positive_m * SQRT2 / positive_p)
+    scaled_p = positive_p * power_of_two(config, n)
+    s = where(n == 0.0, difference, positive_m - scaled_p) / (positive_m + scaled_p)
+    tail = s * polynomial(s * s, config.log_coefficients)
+    log_ratio = fma(n, LN2, (s + s) + tail)
+    return log_ratio, where(n == 0.0, fma(difference, s, -p * tail), fma(-p, log_ratio, difference))
