@@ -5,6 +5,7 @@ import jax
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import hide_torchs_kernels
 
 import halfmax as hm
 from halfmax.backends.cpu import targets
@@ -51,10 +52,13 @@ def clear_plans():
 @pytest.fixture
 def without_kernels(monkeypatch):
     """PyTorch and JAX run the formulas, as they do on a device that has no kernels."""
-    monkeypatch.setattr("halfmax.frontends.torch.launch.has_kernels", lambda tensor: False)
-    monkeypatch.setattr("halfmax.frontends.jax.lowering.plan_for_cpu", lambda *_: (None, None))
+    from halfmax.frontends.jax import lowering, primitive
+
+    hide_torchs_kernels(monkeypatch)
+    primitive.lower_to(lowering.by_formula, "cpu")
     jax.clear_caches()
     yield
+    primitive.lower_to(lowering.by_kernel, "cpu")
     jax.clear_caches()
 
 

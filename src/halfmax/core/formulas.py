@@ -30,7 +30,7 @@ class Framework(NamedTuple):
     max: Callable[[Any, tuple[int, ...]], Any]
     take_along_axis: Callable[[Any, Any, int], Any]
     scatter: Any
-    """Like NumPy's `put_along_axis`, but it gives a new array. Only derivatives use it."""
+    """`scatter(array, index, values, axis)` adds the values at those indices of a copy. Only derivatives use it."""
     arange: Callable[[int, Any], Any]
     """0, 1, 2 and so on, on the device of an array."""
     widest: Callable[[Any], Any]
@@ -38,8 +38,8 @@ class Framework(NamedTuple):
     stop_gradient: Callable[[Any], Any]
     vjp: Any
     matrices: Matrices
-    matmul: Callable[[Any, Any], Any]
-    """In the operands' own format, whatever autocast or JAX's default precision would choose."""
+    matmul: Callable[..., Any]
+    """`matmul(a, b, dtype=None)` works in `dtype`, by default a's, whatever autocast or JAX would choose."""
     scan: Any = None
     """`jax.lax.scan`, where a Python loop would be unrolled."""
 
@@ -149,7 +149,8 @@ def evaluate(
     for name, shape, dtype, dropped in rows.signature.results:
         # Formulas may skip the statistics, since their gradients start again from the inputs.
         value = values[name] if name in values else xp.zeros_like(framework.arange(1, inputs[0])[0])
-        value = framework.cast(value * scalars.alpha if rows.uses("alpha") else value, getattr(xp, dtype))
+        value = value * scalars.alpha if rows.uses("alpha") else value
+        value = framework.cast(value, getattr(xp, dtype, dtype))  # NumPy knows bfloat16 only by its name.
         results.append(shapes.squeezed(value if value.shape == shape else xp.broadcast_to(value, shape), dropped))
     return results
 

@@ -18,10 +18,16 @@ from halfmax.core.declaration import Request
 from halfmax.core.formats import FLOAT32, Array
 from halfmax.core.layouts import dense_strides
 from halfmax.core.scalars import DEFAULT_SCALARS, Scalars
-from halfmax.frontends.jax.matrices import MATRICES
+from halfmax.frontends.jax.matrices import MATRICES, matmul
 from halfmax.frontends.layouts import plan_for_cpu
 
 FFI_TARGET = "halfmax_rows"
+
+
+def _scatter(array: Any, index: Any, values: Any, axis: int) -> Any:
+    """As the transpose of a gather, since `put_along_axis` refuses explicitly sharded arrays."""
+    return array + jax.vjp(lambda each: jnp.take_along_axis(each, index, axis), array)[1](values)[0]
+
 
 FRAMEWORK = formulas.Framework(
     xp=jnp,
@@ -29,13 +35,13 @@ FRAMEWORK = formulas.Framework(
     sum=lambda values, axes: values.sum(axes, keepdims=True),
     max=lambda values, axes: values.max(axes, keepdims=True),
     take_along_axis=jnp.take_along_axis,
-    scatter=lambda array, index, values, axis: jnp.put_along_axis(array, index, values, axis, inplace=False),
+    scatter=_scatter,
     arange=lambda count, _: jnp.arange(count),
     widest=lambda _: jnp.float64 if jax.config.jax_enable_x64 else jnp.float32,
     stop_gradient=jax.lax.stop_gradient,
     vjp=jax.vjp,
     matrices=MATRICES,
-    matmul=lambda a, b: jnp.matmul(a, b, precision="highest"),
+    matmul=matmul,
     scan=jax.lax.scan,
 )
 

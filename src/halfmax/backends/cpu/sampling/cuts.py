@@ -17,8 +17,8 @@ from halfmax.backends.cpu.sampling.bisection import (
     fill_weights,
     select,
     split,
-    weight_factors,
     weight_of,
+    weights_of,
 )
 from halfmax.backends.cpu.sampling.config import Config
 from halfmax.backends.cpu.sampling.layout import MAX_CANDIDATES
@@ -35,17 +35,11 @@ from halfmax.backends.cpu.sampling.rows import (
     pad,
     staging,
 )
-from halfmax.backends.cpu.simd.arithmetic import fma, splat, where
+from halfmax.backends.cpu.simd.arithmetic import splat, where
 from halfmax.backends.cpu.simd.grids import sum_of_lanes
+from halfmax.backends.cpu.simd.lanes import sum_of_vectors
 from halfmax.backends.cpu.simd.memory import store
-from halfmax.backends.cpu.simd.selection import (
-    any_true,
-    append_flagged,
-    copy_item,
-    next_below,
-    read_item,
-    write_item,
-)
+from halfmax.backends.cpu.simd.selection import any_true, append_flagged, copy_item, next_below, read_item, write_item
 
 MAX_SUBSAMPLE, MIN_SUBSAMPLE_SPACING = 2048, 32
 MIN_TARGET = 2.0**-200
@@ -66,17 +60,14 @@ def weigh(config: Config, args: Args, row: Row, measure: Measure, cut: Cut) -> f
     if ties_left == math.inf:  # Then they need not be counted.
         value, ties_left = next_below(splat(config.lanes, value)), 0.0
     masses, ties = block_table(config, args, layout.BLOCK_MASSES_AT), block_table(config, args, layout.BLOCK_TIES_AT)
-    total = 0.0
+    total, above = 0.0, Measure(measure.row_max, measure.rate, max(measure.floor, value))
     for number in range(block_count(config, row)):
         mass, largest = 0.0, block_maxima(config, args, number)
         write_item(ties, number, ties_left if value == cut.value else math.inf)
-        if any_true(largest > value):
-            mass = _weight_above(config, block_at(config, args, row, number), measure, value)
+        if any_true(largest > above.floor):
+            mass = _block_weight(config, block_at(config, args, row, number), above)
         if ties_left > 0 and any_true(largest >= value):
-            block, equal = block_at(config, args, row, number), splat(config.bundle, 0.0)
-            for index in range(0, block.size, config.bundle_width):
-                equal += where(logits(config, config.bundle, block, index) == value, 1.0, 0.0)
-            kept = min(sum_of_lanes(equal), ties_left)
+            kept = min(_count_equal(config, block_at(config, args, row, number), value), ties_left)
             mass, ties_left = mass + kept * tie_weight, ties_left - kept
         write_item(masses, number, mass)
         total += mass
@@ -84,21 +75,33 @@ def weigh(config: Config, args: Args, row: Row, measure: Measure, cut: Cut) -> f
 
 
 @kernel
-def _weight_above(config: Config, block: Block, measure: Measure, value: float) -> float:
-    sums = splat(config.bundle, 0.0)
+def _block_weight(config: Config, block: Block, measure: Measure) -> float:
+    total = splat(config.lanes, 0.0)
     if measure.rate == 0:
         for index in range(0, block.size, config.bundle_width):
-            sums += where(logits(config, config.bundle, block, index) > value, 1.0, 0.0)
-    elif value == -math.inf:
-        for index in range(0, block.size, config.bundle_width):
-            significand, power = weight_factors(config, measure, logits(config, config.bundle, block, index))
-            sums = fma(significand, power, sums)
+            total += sum_of_vectors(where(logits(config, config.bundle, block, index) > measure.floor, 1.0, 0.0))
     else:
         for index in range(0, block.size, config.bundle_width):
-            x = logits(config, config.bundle, block, index)
-            significand, power = weight_factors(config, measure, x)
-            sums = fma(significand, where(x > value, power, 0.0), sums)
-    return sum_of_lanes(sums)
+            total += sum_of_vectors(weights_of(config, measure, logits(config, config.bundle, block, index)))
+    return sum_of_lanes(total)
+
+
+@kernel
+def _count_equal(config: Config, block: Block, value: float) -> float:
+    equal = splat(config.bundle, 0.0)
+    for index in range(0, block.size, config.bundle_width):
+        equal += where(logits(config, config.bundle, block, index) == value, 1.0, 0.0)
+    return sum_of_lanes(equal)
+
+
+@kernel
+def _has_ties(config: Config, args: Args, row: Row, cut: Cut) -> bool:
+    """Whether the row has as many logits at the cut's value as the cut would keep."""
+    found = 0.0
+    for number in range(block_count(config, row)):
+        if found < cut.ties and any_true(block_maxima(config, args, number) >= cut.value):
+            found += _count_equal(config, block_at(config, args, row, number), cut.value)
+    return found >= cut.ties
 
 
 @subroutine
@@ -125,9 +128,10 @@ def find_cut(config: Config, args: Args, row: Row, measure: Measure, target: flo
         band, wanted = _list_at(config, args, layout.CANDIDATES_AT, count), max(target - above, MIN_TARGET)
         fill_weights(config, measure, band)
         value, in_band = select(config, band, wanted, bottom, min(top, measure.row_max))
+        cut = Cut(value, _rounded_up((wanted - in_band) / weight_of(config, measure, value)))
         # If the band falls short, the classes that equal its bottom may still make up the rest.
-        if value > bottom or bottom == low or weigh(config, args, row, measure, Cut(bottom, math.inf)) >= target:
-            return Cut(value, _rounded_up((wanted - in_band) / weight_of(config, measure, value)))
+        if value > bottom or bottom == low or _has_ties(config, args, row, cut):
+            return cut
         high, bottom, top = bottom, low, bottom
 
 
