@@ -61,6 +61,23 @@ def bundle_of(builder: Builder, *vectors: Value) -> Value:
 
 
 @intrinsic
+def in_step(builder: Builder, bundle: Value) -> Value:
+    """The bundle itself, but all its vectors are computed before any is used. It emits no instruction.
+
+    With AVX2's 16 registers, LLVM takes a long computation one vector at a time, and its latency then shows.
+    """
+    lanes = bundle.type.lanes
+    if lanes.vectors == 1 or lanes.target.name != "avx2":
+        return bundle
+    vectors = unbundled(builder, bundle.ir, lanes.vectors)
+    kinds = [each.type for each in vectors]
+    constraints = ",".join(["=x"] * lanes.vectors + [str(place) for place in range(lanes.vectors)])
+    tied = builder.asm(ir.FunctionType(ir.LiteralStructType(kinds), kinds), "", constraints, vectors, side_effect=False)
+    tied.attributes.update(["readnone", "nounwind", "willreturn"])  # Or no load would be hoisted out of its loop.
+    return Value(bundle.type, bundled(builder, [builder.extract_value(tied, place) for place in range(lanes.vectors)]))
+
+
+@intrinsic
 def max_of_vectors(builder: Builder, bundle: Value) -> Value:
     return _as_tree(builder, bundle, maximum.definition)
 
