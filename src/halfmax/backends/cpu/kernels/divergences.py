@@ -22,7 +22,7 @@ from halfmax.backends.cpu.loops.operands import Tile, lane_count, load_per_row, 
 from halfmax.backends.cpu.loops.row_scratch import BASIS, store_columns
 from halfmax.backends.cpu.simd.arithmetic import fma, low_bits_as_exponent, maximum, polynomial, splat, where
 from halfmax.backends.cpu.simd.compensated import Compensated, rounded, two_sum
-from halfmax.backends.cpu.simd.lanes import all_true, sum_of_vectors
+from halfmax.backends.cpu.simd.lanes import all_true, in_step, sum_of_vectors
 from halfmax.backends.cpu.simd.types import Vec
 from halfmax.core.scalars import LN2_HIGH, LN2_LOW
 
@@ -201,7 +201,7 @@ def _element(config: Config, args: Args, pair: Pair, p_logit: Vec, q_logit: Vec)
     # The logits' gap is formed exactly, so d keeps its relative precision as the two sides converge.
     gap = two_sum(q_logit * SHRINK, p_logit * -SHRINK)
     gap_from_maxima = (gap.high - pair.max_gap.high) + (gap.low - pair.max_gap.low)
-    d = fma(gap_from_maxima, args.rates.inv_temperature / SHRINK, -pair.log_sum_ratio)
+    d = in_step(fma(gap_from_maxima, args.rates.inv_temperature / SHRINK, -pair.log_sum_ratio))
     # A p that would underflow still counts beside a large d, so it is kept as `lifted` * `unit`.
     lift = splat(config.lanes, (config.exponent_bias - 1.0) / 2)
     lifted, unit = _exp_of(config, args, pair.p, p_logit, lift), pair.p.inv_sum * power_of_two(config, -lift)
@@ -245,7 +245,7 @@ def _exponentials(config: Config, d: Vec) -> tuple[Vec, Vec, Vec]:
     else:
         f = fma(n, -LN2, d)
         series = polynomial(f, SERIES_SHORT)
-    tail, linear = series * (f * f), fma(power, f, power - 1.0)
+    tail, linear = in_step(series * (f * f)), fma(power, f, power - 1.0)
     return fma(power, f + tail, power), fma(power, tail, linear), fma(power, tail, linear - d)
 
 
