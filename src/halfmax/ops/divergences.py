@@ -6,7 +6,7 @@ The terms of sum(p * log(p / q)) have both signs, and cancel as q nears p. Addin
 
 where no term is negative, and an error in either normaliser counts only by its square.
 
-A call runs `NORMALISER` on each side, and then a kernel that sums the terms. It saves these statistics, with which the
+A call runs `NORMALISER` on each side, and then the op that sums the terms. They give these statistics, with which the
 gradient needs no sum of its own:
 
     p_max, q_max      each side's largest logit
@@ -20,9 +20,9 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import Any, NamedTuple
 
-from halfmax.core.arguments import Axis, alias, format_name, real_number
+from halfmax.core.arguments import Axis, alias, check_same_shape, format_name, real_number
 from halfmax.core.array_types import ArrayT, Numbers
-from halfmax.core.declaration import WHERE, Formula, Op, Operand, declare
+from halfmax.core.declaration import WHERE, Op, Operand, declare
 from halfmax.core.formats import common_name
 from halfmax.core.formulas import Rows, pullback
 from halfmax.core.scalars import Scalars, row_scalars
@@ -58,8 +58,8 @@ def kl_divergence(
     np.float32(0.4621)
     """
     axis = axis if dim is ... else alias("dim", dim, "axis", axis, -1)
-    inputs, scalars = (p_logits, q_logits, where), row_scalars(temperature, 1.0, 0.0)
-    return frontend_for(p_logits).apply(KL_DIVERGENCE, inputs, axis, scalars, _KL_RESULTS)[0]
+    scalars = row_scalars(temperature, 1.0, 0.0)
+    return _divergence(KL_DIVERGENCE, ("y", "excess"), p_logits, q_logits, where, axis, scalars)
 
 
 @traceable
@@ -85,7 +85,20 @@ def js_divergence(
     if not 0 < weight < 1:
         raise ValueError(f"weight is {weight!r}; accepted: more than 0 and less than 1")
     scalars = Scalars(row_scalars(temperature, 1.0, 0.0).temperature, p_weight=weight, q_weight=1 - weight)
-    return frontend_for(p_logits).apply(JS_DIVERGENCE, (p_logits, q_logits, where), axis, scalars, _JS_RESULTS)[0]
+    return _divergence(JS_DIVERGENCE, ("y", "excess", "p_kl", "q_kl"), p_logits, q_logits, where, axis, scalars)
+
+
+def _divergence(op: Op, results: tuple[str, ...], p: Any, q: Any, where: Any, axis: Any, scalars: Scalars) -> Any:
+    frontend = frontend_for(p)
+    p = frontend.as_floats(p, "p_logits", None)
+    q = frontend.as_floats(q, "q_logits", p)
+    check_same_shape("q_logits", tuple(q.shape), tuple(p.shape))
+    # The logits' format sets the precision of the arithmetic. The results are declared `wide`, so are at least float32.
+    dtype = common_name(format_name(p.dtype, "p_logits"), format_name(q.dtype, "q_logits"))
+    inputs, constant = [p, q, where], frontend.FRAMEWORK.stop_gradient
+    for logits in (p, q):
+        inputs += frontend.apply(NORMALISER, (constant(logits), where), axis, scalars, ("row_max", "rest"), dtype)
+    return frontend.apply(op, tuple(inputs), axis, scalars, results, dtype)[0]
 
 
 class _Side(NamedTuple):
@@ -143,60 +156,29 @@ def _js_divergence(rows: Rows, p_logits: Any, q_logits: Any, where: Any, **stati
     return {"y": from_mixture(p, p_weight, q, q_weight) + from_mixture(q, q_weight, p, p_weight)}
 
 
-def _normaliser(rows: Rows, x: Any, where: Any) -> dict[str, Any]:
-    x = rows.read(x)
-    return {"row_max": rows.max(x), "rest": normalised(rows, x, allow_empty=True).rest}
-
-
-def _after_normalisers(sums: Op) -> Formula:
-    """What a divergence runs in place of one kernel: `NORMALISER` on each side, and then the op that `sums`."""
-
-    def kernels(rows: Rows, p_logits: Any, q_logits: Any, where: Any) -> dict[str, Any]:
-        # The logits' format sets the precision of the arithmetic. The results are `wide`, so at least float32.
-        dtype = common_name(format_name(p_logits.dtype, "p_logits"), format_name(q_logits.dtype, "q_logits"))
-        p_max, p_rest = rows.call(NORMALISER, ("row_max", "rest"), dtype, x=p_logits, where=where).values()
-        q_max, q_rest = rows.call(NORMALISER, ("row_max", "rest"), dtype, x=q_logits, where=where).values()
-        known = {"p_max": p_max, "p_rest": p_rest, "q_max": q_max, "q_rest": q_rest}
-        results = tuple([name for name in rows.request.results if name not in known])
-        return known | rows.call(sums, results, dtype, p_logits=p_logits, q_logits=q_logits, where=where, **known)
-
-    return kernels
-
-
 def _per_row(*names: str) -> tuple[Operand, ...]:
     return tuple([Operand(name, per="row", wide=True) for name in names])
 
 
-LOGITS = Operand("p_logits"), Operand("q_logits"), WHERE
-NORMALISERS = _per_row("p_max", "p_rest", "q_max", "q_rest")
+INPUTS = (Operand("p_logits"), Operand("q_logits"), WHERE, *_per_row("p_max", "p_rest", "q_max", "q_rest"))
 DY = Operand("dy", per="row", linear=True)
 
 NORMALISER = declare(
     Op(
         "normaliser",
         inputs=(Operand("x"), WHERE),
-        outputs=_per_row("row_max", "rest"),
+        outputs=(),
+        statistics=_per_row("row_max", "rest"),
         scalars=("temperature",),
-        formula=_normaliser,
+        formula=lambda rows, x, where: {},  # The divergences' formulas start again from the logits.
         kernel="divergences.Normaliser",
     )
 )
 
-KL_SUMS = declare(
-    Op(
-        "kl_sums",
-        inputs=(*LOGITS, *NORMALISERS),
-        outputs=_per_row("y"),
-        statistics=_per_row("excess"),
-        scalars=("temperature",),
-        formula=_kl_divergence,
-        kernel="divergences.KLSums",
-    )
-)
 KL_GRADIENT = declare(
     Op(
         "kl_gradient",
-        inputs=(*LOGITS, *NORMALISERS, *_per_row("excess", "y"), DY),
+        inputs=(*INPUTS, *_per_row("y", "excess"), DY),
         outputs=(Operand("dp_logits"), Operand("dq_logits")),
         scalars=("temperature",),
         formula=pullback(_kl_divergence, "p_logits", "q_logits", "where"),
@@ -207,33 +189,22 @@ KL_GRADIENT = declare(
 KL_DIVERGENCE = declare(
     Op(
         "kl_divergence",
-        inputs=LOGITS,
+        inputs=INPUTS,
         outputs=_per_row("y"),
-        statistics=NORMALISERS + KL_SUMS.statistics,
+        statistics=_per_row("excess"),
         scalars=("temperature",),
         formula=_kl_divergence,
-        kernel=_after_normalisers(KL_SUMS),
+        kernel="divergences.KLDivergence",
         gradient=KL_GRADIENT,
-        widens=True,
     )
 )
 
-JS_SUMS = declare(
-    replace(
-        KL_SUMS,
-        name="js_sums",
-        statistics=_per_row("excess", "p_kl", "q_kl"),
-        scalars=("temperature", "p_weight", "q_weight"),
-        formula=_js_divergence,
-        kernel="divergences.JSSums",
-    )
-)
 JS_GRADIENT = declare(
     replace(
         KL_GRADIENT,
         name="js_gradient",
-        inputs=(*LOGITS, *NORMALISERS, *JS_SUMS.statistics, DY),
-        scalars=JS_SUMS.scalars,
+        inputs=(*INPUTS, *_per_row("excess", "p_kl", "q_kl"), DY),
+        scalars=("temperature", "p_weight", "q_weight"),
         formula=pullback(_js_divergence, "p_logits", "q_logits", "where"),
         kernel="divergences.JSGradient",
     )
@@ -242,14 +213,10 @@ JS_DIVERGENCE = declare(
     replace(
         KL_DIVERGENCE,
         name="js_divergence",
-        statistics=NORMALISERS + JS_SUMS.statistics,
-        scalars=JS_SUMS.scalars,
+        statistics=_per_row("excess", "p_kl", "q_kl"),
+        scalars=JS_GRADIENT.scalars,
         formula=_js_divergence,
-        kernel=_after_normalisers(JS_SUMS),
+        kernel="divergences.JSDivergence",
         gradient=JS_GRADIENT,
     )
-)
-
-_KL_RESULTS, _JS_RESULTS = (
-    tuple([each.name for each in op.outputs + op.statistics]) for op in (KL_DIVERGENCE, JS_DIVERGENCE)
 )

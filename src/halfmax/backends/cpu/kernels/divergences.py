@@ -77,7 +77,7 @@ class OnPairs(RowKernel):
     padding = second_padding = -INF
 
 
-class KLSums(OnPairs):
+class KLDivergence(OnPairs):
     sum_count = 2
     basis = Pair
 
@@ -125,7 +125,7 @@ class KLGradient(OnPairs):
         return fma(element.p, row.kl, element.p_times_d) * -args.rates.inv_temperature * row.dy
 
 
-class JSSums(KLSums):
+class JSDivergence(KLDivergence):
     """KL(p, m) and KL(q, m), where m - p = q_weight * (q - p) and m - q = p_weight * (p - q)."""
 
     sum_count = 3

@@ -86,7 +86,7 @@ class OnPairs(RowKernel):
         return Element(lifted_p * 2.0**-lift, q, shrunk_d * (1 / SHRINK), tl.where(gap.high == -INF, -INF, p_times_d))
 
 
-class KLSums(OnPairs, PlainSums):
+class KLDivergence(OnPairs, PlainSums):
     sum_count = 2
 
     @triton.jit
@@ -119,7 +119,7 @@ class KLGradient(OnPairs):
             return tl.fma(element.p, kl, p_times_d) * -args.derived.inv_temperature * dy
 
 
-class JSSums(KLSums):
+class JSDivergence(KLDivergence):
     """KL(p, m) and KL(q, m), where m - p = q_weight * (q - p) and m - q = p_weight * (p - q)."""
 
     sum_count = 3
