@@ -181,7 +181,7 @@ class _Layer:
         return run(request, scalars, inputs, inputs[0])
 
     def _block_rows(self) -> int:
-        classes, size = self.linear_weight.shape[-2:]
+        classes, size = self.rows.inputs["linear_weight"].shape[-2:]
         copies = FORMULA_TEMPORARIES if self.rows.run is None else 2 if self.separate else 1
         # Beside its logits, a row has a few copies of its hidden state, and its statistics.
         row_bytes = (copies * classes + 4 * size + 64) * (4 if self.wide == "float32" else 8)

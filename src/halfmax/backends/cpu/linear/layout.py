@@ -13,8 +13,13 @@ Method: TypeAlias = Literal["inner_products", "row_combinations", "packed"]
 MAX_FEW_ROWS = 16
 PACKED_DEPTH = 256
 """The terms of each sum that the packed method takes at a time."""
+STRIP_ROWS = 24
+"""The rows of x that are widened, multiplied and written together."""
 MAX_BLOCK_ELEMENTS = 1 << 18
 """A limit on a block's rows times its columns, so that its sums fit in scratch."""
+
+X_AT, BIAS_AT, PANELS_AT, SUMS_AT, HIGH_AT, LOW_AT = (megabytes << 20 for megabytes in (0, 3, 4, 5, 8, 11))
+"""Places in scratch."""
 
 
 class Variant(NamedTuple):
@@ -61,3 +66,15 @@ class BatchAxis(NamedTuple):
     x_stride: int
     weight_stride: int
     bias_stride: int
+
+
+class Block(NamedTuple):
+    """A piece of the product: the addresses where it begins, and its sizes."""
+
+    x: int
+    weight: int
+    bias: int
+    y: int
+    rows: int
+    columns: int
+    depth: int

@@ -1,11 +1,14 @@
 """Whole-matrix steps around a product: widening, clearing, adding and rounding."""
 
+from typing import NamedTuple
+
 from halfmax.backends.cpu.jit.functions import kernel, subroutine
 from halfmax.backends.cpu.products import Matrix, Products, below, beside, widen
 from halfmax.backends.cpu.simd.arithmetic import splat
 from halfmax.backends.cpu.simd.compensated import Compensated, plus, rounded
-from halfmax.backends.cpu.simd.memory import CACHE_LINE, load, store, stream
+from halfmax.backends.cpu.simd.memory import CACHE_LINE, load, prefetch, store, stream
 from halfmax.backends.cpu.simd.tiles import copy_transposed, row_addresses
+from halfmax.backends.cpu.simd.types import Lanes
 
 
 @kernel
@@ -65,13 +68,47 @@ def add_to_totals(products: Products, high: Matrix, low: Matrix, sums: Matrix, r
 
 
 @kernel
-def write_sum(products: Products, to: Matrix, first: Matrix, second: Matrix, rows: int, length: int) -> None:
+def write_sum(products: Products, bundle: Lanes, to: Matrix, first: Matrix, second: Matrix, rows: int, length: int) -> None:
     """to = first + second, rounded to `products.storage`."""
-    lanes, width, whole = products.lanes, products.width, length & -products.width
+    lanes, width, bundled = products.lanes, products.width, length & -bundle.width
     for row in range(rows):
         a, b = stream(products.compute, below(first, row).address), stream(products.compute, below(second, row).address)
         result = stream(products.storage, below(to, row).address)
-        for at in range(0, whole, width):
-            store(result, at, width, load(lanes, a, at, width) + load(lanes, b, at, width))
-        if whole < length:
-            store(result, whole, length - whole, load(lanes, a, whole, width) + load(lanes, b, whole, width))
+        for at in range(0, bundled, bundle.width):
+            store(result, at, bundle.width, load(bundle, a, at, bundle.width) + load(bundle, b, at, bundle.width))
+        for at in range(bundled, length, width):
+            store(result, at, min(width, length - at), load(lanes, a, at, width) + load(lanes, b, at, width))
+
+
+class Region(NamedTuple):
+    """Stretches of memory, evenly spaced."""
+
+    first: Matrix
+    count: int
+    size: int
+
+
+@kernel
+def region(products: Products, matrix: Matrix, stride: int, rows: int, length: int) -> Region:
+    """The memory of what `widen_rows` would read, or nothing if neither of its axes is contiguous."""
+    itemsize = products.storage.itemsize
+    if stride == itemsize:
+        return Region(matrix, rows, length * itemsize)
+    return Region(Matrix(matrix.address, stride), length * (matrix.stride == itemsize), rows * itemsize)
+
+
+@kernel
+def part_of(whole: Region, start: int, end: int, parts: int) -> Region:
+    first = whole.count * start // parts
+    return Region(below(whole.first, first), whole.count * end // parts - first, whole.size)
+
+
+@kernel
+def prefetch_share(products: Products, whole: Region, share: int, shares: int) -> None:
+    """Fetching a region in small shares, between products, hides the time that memory takes."""
+    if whole.count:
+        part = part_of(whole, share, share + 1, shares)
+        for row in range(part.count):
+            start = below(part.first, row).address
+            for line in range(start & -CACHE_LINE, start + part.size, CACHE_LINE):
+                prefetch(products.lanes, stream(products.storage, line), 0)

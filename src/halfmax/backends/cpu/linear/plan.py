@@ -55,6 +55,7 @@ def make_plan(request: Request, layouts: dict[str, Any], is_new: bool) -> Plan:
             "inner_products" if weight[-1] == contiguous else "row_combinations" if weight[-2] == contiguous else method
         )
     x_storage, weight_storage, bias_storage, y_storage = map(_storage, dtypes)
+    y_storage = y_storage._replace(has_short_nans=all(each.name == "bfloat16" for each in dtypes))
     bits = 64 if any(each.itemsize == 8 for each in dtypes) else 32
     variant = Variant(method, x_storage, weight_storage, bias_storage, y_storage, bits)
 
@@ -73,7 +74,7 @@ def make_plan(request: Request, layouts: dict[str, Any], is_new: bool) -> Plan:
     return build_plan(recipe, workload, args + table, map(Operands._fields.index, layouts))
 
 
-def _strides(layout: Any, is_transposed: bool) -> list[int]:
+def _strides(layout: Any, is_transposed: int) -> list[int]:
     """A broadcast leading axis has stride 0."""
     shape, strides, _ = layout
     own = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
