@@ -80,11 +80,13 @@ class Packed(RowCombinations):
     def multiply(config: Any, args: Args, scratch: int, sums: Matrix, x: Matrix, strip: Block, place: Place) -> None:
         products, panels, adds = config.weight, _panels(config, scratch, strip), place.start % config.span > 0
         width = products.panel * (PACKED_DEPTH // strip.depth)  # The columns between two prefetches.
-        tiles, done = -(-strip.columns // width) * -(-strip.rows // OUTER_ROWS), 0
+        passes, row = -(-strip.rows // OUTER_ROWS), 0
+        tiles, done = passes * -(-strip.columns // width), 0
         next_x, next_weights = _next_x(config, args, strip, place), _next_weights(config, args, strip, place)
         results = _results(config, args, strip, place)
-        for row in range(0, strip.rows, OUTER_ROWS):
-            rows, left = min(OUTER_ROWS, strip.rows - row), below(x, row)
+        for passes_left in range(passes, 0, -1):
+            # Eight rows are two tiles of four, since a tile of two has too few sums to keep the multipliers busy.
+            rows, left = -((row - strip.rows) // passes_left), below(x, row)
             for column in range(0, strip.columns, width):
                 prefetch_share(config.x, next_x, done, tiles)
                 prefetch_share(config.x, next_weights, done, tiles)
@@ -92,6 +94,7 @@ class Packed(RowCombinations):
                 to, right = beside(below(sums, row), column * config.itemsize), below(panels, column // products.panel)
                 packed_product(products, to, left, right, rows, min(width, strip.columns - column), strip.depth, adds)
                 done += 1
+            row += rows
 
 
 METHODS = {"inner_products": InnerProducts, "row_combinations": RowCombinations, "packed": Packed}
