@@ -10,10 +10,10 @@ from halfmax.backends.cpu.simd.storage import Storage
 Method: TypeAlias = Literal["inner_products", "row_combinations", "packed"]
 """The first two stream the weights from where they lie, and serve at most MAX_FEW_ROWS rows."""
 
-MAX_FEW_ROWS = 16
+MAX_FEW_ROWS = 32
 PACKED_DEPTH = 256
 """The terms of each sum that the packed method takes at a time."""
-STRIP_ROWS = 24
+STRIP_ROWS = 48
 """The rows of x that are widened, multiplied and written together."""
 MAX_BLOCK_ELEMENTS = 1 << 18
 """A limit on a block's rows times its columns, so that its sums fit in scratch."""

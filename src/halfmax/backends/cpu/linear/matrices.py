@@ -35,7 +35,7 @@ def widen_rows(products: Products, to: Matrix, source: Matrix, stride: int, rows
             columns = row_addresses(products.square, source.address + at * stride, stride, width)
             strip = beside(to, at * products.compute.itemsize)
             for row in range(0, whole, width):
-                copy_transposed(products.square, below(strip, row), columns, row, width)
+                copy_transposed(products.square, below(strip, row), columns, row, None)
             if whole < rows:
                 copy_transposed(products.square, below(strip, whole), columns, whole, rows - whole)
     clear(products, beside(to, done * products.compute.itemsize), rows, length - done)

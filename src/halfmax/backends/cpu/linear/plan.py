@@ -25,11 +25,13 @@ from halfmax.core.layouts import Axis, ceil_div, merged
 PACKED_BYTES = 192 << 10
 """A block of packed weights stays in the L2 cache."""
 MAX_BLOCK_COLUMNS = 2048
+COMBINED_ROW_BYTES = 1536
+"""The rows of weights that are being combined, and those that are being prefetched, stay in the L2 cache."""
 STREAMED_TASK_BYTES = 1 << 18
 PRODUCTS_PER_THREAD = 1 << 17
 ROWS_AS_SLOW_AS_MEMORY = 4
 """Reading a weight takes as long as multiplying it by about this many rows."""
-COLUMN_MULTIPLE, ROW_MULTIPLE = 32, 24
+COLUMN_MULTIPLE, COMBINED_MULTIPLE, ROW_MULTIPLE = 16, 64, 24
 
 _ARGS, _BATCH_AXIS = record_struct(Args), record_struct(BatchAxis)
 
@@ -88,13 +90,13 @@ def _storage(dtype: Any) -> Storage:
 def _block(variant: Variant, rows: int, columns: int, depth: int, threads: int) -> tuple[int, int]:
     """The rows and columns of a unit of work, such that `threads` get equal shares of one product."""
     if variant.method == "row_combinations":
-        return rows, _even_part(columns, MAX_BLOCK_COLUMNS, COLUMN_MULTIPLE, threads)
+        return rows, _even_part(columns, COMBINED_ROW_BYTES // variant.weight.itemsize, COMBINED_MULTIPLE, threads)
     if variant.method == "inner_products":
         most = STREAMED_TASK_BYTES // (depth * variant.weight.itemsize)
-        return rows, _even_part(columns, min(max(most, 16 * rows), MAX_BLOCK_COLUMNS), COLUMN_MULTIPLE // 2, threads)
+        return rows, _even_part(columns, min(max(most, 16 * rows), MAX_BLOCK_COLUMNS), COLUMN_MULTIPLE, threads)
     most = min(PACKED_BYTES // (min(depth, PACKED_DEPTH) * variant.compute_bits // 8), MAX_BLOCK_COLUMNS)
     # Threads that share the columns each widen all of x, and threads that share the rows each pack all the weights.
-    block_columns = _even_part(columns, most, COLUMN_MULTIPLE // 2, threads if columns > rows else 1)
+    block_columns = _even_part(columns, most, COLUMN_MULTIPLE, threads if columns > rows else 1)
     column_blocks = ceil_div(columns, block_columns)
     sharing = 1 if column_blocks >= 8 * threads else threads // math.gcd(threads, column_blocks)
     return _even_part(rows, MAX_BLOCK_ELEMENTS // max(most, block_columns), ROW_MULTIPLE, sharing), block_columns
