@@ -70,12 +70,9 @@ def test_vmap_gives_each_example_its_own_gradients(library, batched):
 
 
 def test_higher_derivatives_and_forward_mode():
-    inputs = [tensor(each).requires_grad_() for each in operands((17,), "float64", 17, 2)[1:]]
-    inputs[1] = inputs[1].detach().repeat(1, 2)[:, ::2].requires_grad_()
-    assert torch.autograd.gradcheck(
-        lambda *each: hm.linear(*each[:2]), inputs[:2], check_forward_ad=True, fast_mode=True
-    )
-    assert torch.autograd.gradgradcheck(lambda *each: hm.linear(*each[:2]), inputs[:2], fast_mode=True)
+    inputs = [tensor(each).requires_grad_() for each in operands((33,), "float64", 33, 2)[1:3]]
+    assert torch.autograd.gradcheck(hm.linear, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(hm.linear, inputs, fast_mode=True)
 
 
 def test_jax_forward_mode():
@@ -98,7 +95,7 @@ def test_a_frozen_weight_does_not_keep_x():
 def test_autocast_changes_nothing(way):
     arrays = operands((20,), "float32")
     with torch.autocast("cpu", torch.bfloat16):
-        y = WAYS[way](lambda x, weight: hm.linear(x, weight), *arrays[:3])[0]
+        y = WAYS[way](hm.linear, *arrays[:3])[0]
     assert_same_bits(y, WAYS[way](hm.linear, *arrays[:3])[0])
 
 

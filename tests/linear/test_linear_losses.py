@@ -32,7 +32,7 @@ def layer(leading, dtype="float32", classes=CLASSES, size=SIZE, seed=0):
     """The targets, and the hidden states, weight and bias. Ignored rows hold NaN."""
     shapes = [(*leading, size), (classes, size), (classes,)]
     hidden, weight, bias = [logits(shape, dtype, 0.7, seed=seed + place) for place, shape in enumerate(shapes)]
-    target = labels((*leading, classes), -1, seed)
+    target = labels((*leading, classes), -1, seed).astype("int32")  # As in JAX, so that both use the same kernels.
     hidden[target == -100] = np.nan
     return target, hidden, weight, bias
 
@@ -96,6 +96,12 @@ def test_log_prob_and_entropy_and_their_gradients_are_within_the_bound(way):
         assert_judged_right(gradient, "linear_log_prob_and_entropy_backward", *inputs, *upstream, by, **options)
 
 
+def test_threads_may_share_a_long_row_while_its_gradient_overwrites_it(threads, monkeypatch):
+    monkeypatch.setattr(linear_blocks, "BLOCK_BYTES", 1 << 20)
+    threads(2)
+    assert_cross_entropy_right("torch", *layer((3,), classes=150_001, size=2)[:3], reduction="sum")
+
+
 def test_numpy_arrays_in_any_layout_and_alone_give_the_same_bits():
     index, hidden, weight, _ = layer((3, 41))
     log_prob = hm.linear_log_prob(hidden, weight, index)
@@ -110,7 +116,7 @@ def test_numpy_arrays_in_any_layout_and_alone_give_the_same_bits():
 def test_the_weights_gradient_is_summed_in_float32(way, monkeypatch):
     """In bfloat16, a sum of blocks stops growing long before 512."""
     monkeypatch.setattr(linear_blocks, "BLOCK_BYTES", 1100)
-    target, dtype = for_library(way, np.zeros(1024, "int64")), logits(1, "bfloat16").dtype
+    target, dtype = for_library(way, np.zeros(1024, "int32")), logits(1, "bfloat16").dtype
     loss = partial(hm.linear_cross_entropy, target=target, reduction="sum")
     gradient = WAYS[way](loss, np.float32(1), np.ones((1024, 1), dtype), np.zeros((2, 1), dtype))[2]
     assert gradient.tolist() == [[-512], [512]]
@@ -127,7 +133,8 @@ def test_ignored_rows_are_never_multiplied_and_a_sum_takes_three_products(monkey
     products, product = [], linear_blocks.product
 
     def counted(rows, x, weight, *others):
-        products.append(x.numel() * weight.numel() // ({*x.shape} & {*weight.shape}).pop())
+        if x.numel() > 1:  # Not the scaling by the upstream gradient.
+            products.append(x.numel() * weight.numel() // ({*x.shape} & {*weight.shape}).pop())
         return product(rows, x, weight, *others)
 
     monkeypatch.setattr(linear_blocks, "product", counted)
@@ -148,14 +155,14 @@ def test_ignored_rows_are_never_multiplied_and_a_sum_takes_three_products(monkey
 @pytest.mark.parametrize("rows", [0, 90])
 def test_no_counted_rows_give_zero_gradients(way, rows):
     _, *arrays, _ = layer((rows,))
-    loss = partial(hm.linear_cross_entropy, target=for_library(way, np.full(rows, -100)))
+    loss = partial(hm.linear_cross_entropy, target=for_library(way, np.full(rows, -100, "int32")))
     value, *gradients = WAYS[way](loss, np.float32(1), *arrays)
     assert np.isnan(value)
     assert [each.shape for each in gradients] == [each.shape for each in arrays]
     assert not any(each.any() for each in gradients)
 
 
-def test_a_loss_can_be_scaled_in_place_and_differentiated_twice():
+def test_a_loss_can_be_scaled_in_place_and_its_graph_used_twice():
     target, hidden, weight, _ = map(tensor, layer((50,)))
     loss = hm.linear_cross_entropy(hidden, weight.requires_grad_(), target)
     (first,) = torch.autograd.grad(loss, weight, retain_graph=True)
@@ -250,7 +257,7 @@ def test_memory_holds_one_block_and_nothing_for_a_frozen_weight():
             weight = torch.ones(classes, size, dtype=torch.bfloat16, requires_grad=weight_trains)
             open("/proc/self/clear_refs", "w").write("5")  # Forgets the peak so far.
             before = mebibytes("VmRSS:")
-            hm.linear_cross_entropy(hidden, weight, torch.zeros(rows, dtype=torch.int64)).backward()
+            hm.linear_cross_entropy(hidden, weight, torch.zeros(rows, dtype=torch.int32)).backward()
             return mebibytes("VmHWM:") - before
 
         growth(4, 65536, 8, True)

@@ -16,8 +16,6 @@ class Matrices(NamedTuple):
     """The framework's own `x @ weight.T + bias` where that is faster than ours and as accurate; otherwise None."""
     zeros: Callable[[Shape, Any], Any]
     """In the dtype and on the device of an array."""
-    scaled: Callable[[Any, Any, Any], Any]
-    """values * factor, rounded to a dtype with no large temporary. It has no derivative."""
     map_rows: Callable[..., tuple[dict[str, Any], dict[str, Any]]]
     """Takes the arguments of `map_rows` below, from `step` on."""
 

@@ -38,7 +38,6 @@ FRAMEWORK = formulas.Framework(
     matrices=Matrices(
         native_linear=lambda x, weight, bias: None,
         zeros=_zeros,
-        scaled=lambda values, factor, dtype: np.asarray(values * factor, dtype),
         map_rows=partial(map_rows, np, _zeros),
     ),
     matmul=lambda a, b, dtype=None: np.asarray(a, dtype) @ np.asarray(b, dtype),

@@ -21,7 +21,7 @@ from halfmax.ops.row_losses import ROW_LOSSES, ROW_LOSSES_WITH_ENTROPY
 
 LAYER = ("hidden", "linear_weight", "linear_bias")
 
-BLOCK_BYTES = 128 << 20
+BLOCK_BYTES = 160 << 20
 """The most memory for one block. Every block reads the weights and their gradient again, so larger ones are faster."""
 FORMULA_TEMPORARIES = 8
 """About how many arrays of the logits' size the losses' formulas hold at once."""
@@ -66,10 +66,7 @@ def gradients(rows: Rows, **inputs: Any) -> dict[str, Any]:
     if outputs[0] in ("total_loss", "mean_loss"):
         (upstream,) = upstreams.values()
         if rows.run is not None and all([inputs["unit_d" + name] is not None for name in wanted]):
-            return {
-                "d" + name: framework.matrices.scaled(inputs["unit_d" + name], upstream, getattr(rows.xp, dtype))
-                for name, dtype in wanted.items()
-            }
+            return {"d" + name: layer.scaled(inputs["unit_d" + name], upstream, wanted[name]) for name in wanted}
         upstreams = {"drow_loss": framework.cast(upstream, rows.widest) / layer.divisor()}
         outputs = ("row_loss",)
     return layer.run(outputs, upstreams, wanted)
@@ -119,6 +116,13 @@ class _Layer:
             picked = framework.take_along_axis(self._aligned(self.weight), index, index.ndim - 1)
             shares = xp.where(shares > 0, framework.cast(picked, rows.widest), 0.0)
         return framework.sum(shares, self.row_axes)
+
+    def scaled(self, values: Any, factor: Any, dtype: str) -> Any:
+        """factor * values, rounded to `dtype`. As a matrix product with one term a sum, it needs no temporary."""
+        leading, own = values.shape[: self.separate], values.shape[self.separate :]
+        factor, row = factor.reshape(*factor.shape[: self.separate], 1, 1), values.reshape(*leading, 1, math.prod(own))
+        result = product(self.rows, factor, row, None, dtype, ("weight",))
+        return result.reshape(*result.shape[:-2], *own)
 
     def run(self, outputs: tuple[str, ...], upstreams: dict[str, Any], wanted: dict[str, str]) -> dict[str, Any]:
         """Each row's outputs and, given their upstream gradients, the gradients by the `wanted` inputs.

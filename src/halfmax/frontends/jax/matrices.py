@@ -64,6 +64,5 @@ def _map_rows(
 MATRICES = Matrices(
     native_linear=lambda x, weight, bias: None,
     zeros=_zeros,
-    scaled=lambda values, factor, dtype: (values * factor).astype(dtype),
     map_rows=_map_rows,
 )

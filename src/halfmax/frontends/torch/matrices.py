@@ -14,7 +14,6 @@ from halfmax.frontends.torch import private
 
 MIN_NATIVE_ROWS, MIN_NATIVE_WEIGHTS = 17, 1 << 14
 """With fewer rows, reading the weights takes the time, and matrix instructions save none of it."""
-_SCALED_AT_ONCE = 1 << 17
 
 
 def matmul(a: Tensor, b: Tensor, dtype: Any = None) -> Tensor:
@@ -41,17 +40,19 @@ def _suits_tensor_cores(a: Tensor, b: Tensor, dtype: Any) -> bool:
 
 
 @private.constant_to_the_compiler
-def _has_matrix_instructions(dtype: Any) -> bool:
-    return dtype.itemsize == 2 and str(dtype).removeprefix("torch.") in formats_with_matrix_instructions()
+def _native_formats() -> tuple[str, ...]:
+    return formats_with_matrix_instructions()
 
 
 def _native_linear(x: Tensor, weight: Any, bias: Any) -> Tensor | None:
     """oneDNN sums 16-bit products and the bias in float32. Anything unusual is left to the op, which checks it."""
-    if x.shape[-2] < MIN_NATIVE_ROWS or not (x.is_cpu and _has_matrix_instructions(x.dtype)):
+    formats = _native_formats()
+    if not formats or torch.compiler.is_exporting() or x.numel() < MIN_NATIVE_ROWS * x.shape[-1]:
         return None
-    given = [weight] if bias is None else [weight, bias]
+    given = [x, weight] if bias is None else [x, weight, bias]
     is_usual = (
-        all([isinstance(each, Tensor) and each.is_cpu and each.dtype == x.dtype for each in given])
+        str(x.dtype).removeprefix("torch.") in formats
+        and all([isinstance(each, Tensor) and each.is_cpu and each.dtype == x.dtype for each in given])
         and weight.shape[1:] == x.shape[-1:]
         and (bias is None or bias.shape == weight.shape[:1])
         and x.is_contiguous()  # Otherwise PyTorch rounds the product before it adds the bias.
@@ -65,14 +66,4 @@ def _zeros(shape: Shape, like: Tensor) -> Tensor:
     return like.new_zeros(shape)
 
 
-def _scaled(values: Tensor, factor: Tensor, dtype: Any) -> Tensor:
-    result = values.new_empty(torch.broadcast_shapes(values.shape, factor.shape), dtype=dtype)
-    if not values.is_cpu or factor.numel() > 1:
-        return torch.mul(values, factor, out=result)
-    # On the CPU, `mul` would make the whole product before it rounds.
-    for source, target in zip(*[each.reshape(-1).split(_SCALED_AT_ONCE) for each in (values, result)], strict=True):
-        torch.mul(source, factor.reshape(()), out=target)
-    return result
-
-
-MATRICES = Matrices(_native_linear, _zeros, _scaled, partial(map_rows, torch, _zeros))
+MATRICES = Matrices(_native_linear, _zeros, partial(map_rows, torch, _zeros))

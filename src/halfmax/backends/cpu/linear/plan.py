@@ -25,8 +25,8 @@ from halfmax.core.layouts import Axis, ceil_div, merged
 PACKED_BYTES = 192 << 10
 """A block of packed weights stays in the L2 cache."""
 MAX_BLOCK_COLUMNS = 2048
-COMBINED_ROW_BYTES = 1536
-"""The rows of weights that are being combined, and those that are being prefetched, stay in the L2 cache."""
+COMBINED_ROWS, COMBINED_BYTES = 64, 96 << 10
+"""The rows of weights that are being combined, and as many that are being prefetched, stay in the L2 cache."""
 STREAMED_TASK_BYTES = 1 << 18
 PRODUCTS_PER_THREAD = 1 << 17
 ROWS_AS_SLOW_AS_MEMORY = 4
@@ -90,7 +90,8 @@ def _storage(dtype: Any) -> Storage:
 def _block(variant: Variant, rows: int, columns: int, depth: int, threads: int) -> tuple[int, int]:
     """The rows and columns of a unit of work, such that `threads` get equal shares of one product."""
     if variant.method == "row_combinations":
-        return rows, _even_part(columns, COMBINED_ROW_BYTES // variant.weight.itemsize, COMBINED_MULTIPLE, threads)
+        most = COMBINED_BYTES // (min(depth, COMBINED_ROWS) * variant.weight.itemsize)
+        return rows, _even_part(columns, min(most, MAX_BLOCK_COLUMNS), COMBINED_MULTIPLE, threads)
     if variant.method == "inner_products":
         most = STREAMED_TASK_BYTES // (depth * variant.weight.itemsize)
         return rows, _even_part(columns, min(max(most, 16 * rows), MAX_BLOCK_COLUMNS), COLUMN_MULTIPLE, threads)

@@ -37,7 +37,8 @@ def races(seed: int, quick: bool) -> Iterator[Race]:
             wide_x, dy = (torch.randn(rows, size, generator=generator) for size in (inputs, outputs))
             case = f"{rows} x {inputs} x {outputs}"
             for name, weight in weights.items():
-                x, peers = wide_x.to(weight.dtype), {"float32": partial(functional.linear, wide_x, wide_weight)}
+                x = wide_x.to(weight.dtype)
+                peers: dict[str, Any] = {"float32": partial(functional.linear, wide_x, wide_weight)}
                 if name != "float32" and (
                     products < MAX_EMULATED_PRODUCTS or name in formats_with_matrix_instructions()
                 ):
