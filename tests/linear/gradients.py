@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from support import hide_torchs_kernels
 
-from halfmax.core import formulas
+from halfmax.frontends.jax import lowering, primitive
 from halfmax.verify.arrays import as_numpy, as_tensor
 
 
@@ -44,33 +45,31 @@ def _jax_vjp(function, dy, *arrays):
     return [np.asarray(each) for each in jax.jit(both)(*map(jnp.asarray, (dy, *arrays)))]
 
 
-def _only_formulas(evaluate):
-    """On a GPU, JAX runs the formula of an op that is made of others, too."""
-    return lambda framework, request, scalars, inputs, run=None: evaluate(framework, request, scalars, inputs)
-
-
-def _without_kernels(way):
+def _on_another_torch_device(way):
     def call(*arguments):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("halfmax.frontends.torch.launch.has_kernels", lambda tensor: False)
-            patch.setattr("halfmax.frontends.torch.private.plain_cpu_layouts", lambda tensors: None)
-            patch.setattr("halfmax.frontends.jax.lowering.formulas.evaluate", _only_formulas(formulas.evaluate))
-            patch.setattr("halfmax.frontends.jax.lowering.plan_for_cpu", lambda *_: (None, None))
-            jax.clear_caches()
-            try:
-                return way(*arguments)
-            finally:
-                jax.clear_caches()
+            hide_torchs_kernels(patch)
+            return way(*arguments)
 
-    return call
+    return _on_tensors(call)
+
+
+def _on_another_jax_device(*arguments):
+    primitive.lower_to(lowering.by_formula, "cpu")
+    jax.clear_caches()
+    try:
+        return _jax_vjp(*arguments)
+    finally:
+        primitive.lower_to(lowering.by_kernel, "cpu")
+        jax.clear_caches()
 
 
 WAYS = {
     "torch": _on_tensors(_backward),
     "torch.compile": _on_tensors(_compiled),
     "torch.func": _on_tensors(_func_vjp),
-    "torch on another device": _without_kernels(_on_tensors(_backward)),
-    "torch.func on another device": _without_kernels(_on_tensors(_func_vjp)),
+    "torch on another device": _on_another_torch_device(_backward),
+    "torch.func on another device": _on_another_torch_device(_func_vjp),
     "jax": _jax_vjp,
-    "jax on another device": _without_kernels(_jax_vjp),
+    "jax on another device": _on_another_jax_device,
 }

@@ -19,6 +19,7 @@ from halfmax.core.formats import FLOAT32, Array
 from halfmax.core.layouts import dense_strides
 from halfmax.core.scalars import DEFAULT_SCALARS, Scalars
 from halfmax.frontends.jax.matrices import MATRICES, matmul
+from halfmax.frontends.jax.meshes import replicated
 from halfmax.frontends.layouts import plan_for_cpu
 
 FFI_TARGET = "halfmax_rows"
@@ -60,6 +61,8 @@ def by_formula(request: Request, operand: Any, inputs: Sequence[Any]) -> list[An
 
 def by_kernel(request: Request, operand: Any, inputs: Sequence[Any], out: Any = None) -> list[Any]:
     if callable(request.op.kernel):
+        if request.op.result_shapes is not None:  # It may merge sharded axes, and its kernels take whole arrays anyway.
+            inputs = [None if each is None else replicated(each) for each in inputs]
         scalars = _traced_scalars(request, operand)
         return formulas.evaluate(
             FRAMEWORK, request, scalars, inputs, lambda inner, _, *arrays: by_kernel(inner, operand, *arrays)

@@ -6,7 +6,19 @@ So no term is rounded more than 128 times, which is the bound's 2**-17 in float3
 """
 
 from halfmax.backends.cpu.jit.functions import Kernel, kernel
-from halfmax.backends.cpu.linear.layout import BIAS_AT, HIGH_AT, LOW_AT, STRIP_ROWS, SUMS_AT, X_AT, Args, BatchAxis, Block, Operands, Variant
+from halfmax.backends.cpu.linear.layout import (
+    BIAS_AT,
+    HIGH_AT,
+    LOW_AT,
+    STRIP_ROWS,
+    SUMS_AT,
+    X_AT,
+    Args,
+    BatchAxis,
+    Block,
+    Operands,
+    Variant,
+)
 from halfmax.backends.cpu.linear.matrices import add_to_totals, clear, padded, widen_rows, write_sum
 from halfmax.backends.cpu.linear.methods import METHODS, Place
 from halfmax.backends.cpu.products import Matrix, Products, below, beside

@@ -68,7 +68,9 @@ def add_to_totals(products: Products, high: Matrix, low: Matrix, sums: Matrix, r
 
 
 @kernel
-def write_sum(products: Products, bundle: Lanes, to: Matrix, first: Matrix, second: Matrix, rows: int, length: int) -> None:
+def write_sum(
+    products: Products, bundle: Lanes, to: Matrix, first: Matrix, second: Matrix, rows: int, length: int
+) -> None:
     """to = first + second, rounded to `products.storage`."""
     lanes, width, bundled = products.lanes, products.width, length & -bundle.width
     for row in range(rows):

@@ -5,7 +5,18 @@ from typing import Any, NamedTuple
 from halfmax.backends.cpu.jit.functions import kernel, method
 from halfmax.backends.cpu.linear.layout import PACKED_DEPTH, PANELS_AT, STRIP_ROWS, Args, Block
 from halfmax.backends.cpu.linear.matrices import Region, clear, part_of, prefetch_share, region, widen_rows
-from halfmax.backends.cpu.products import MAX_CHAIN, OUTER_ROWS, Matrix, Upcoming, below, beside, inner_products, pack, packed_product, row_combinations
+from halfmax.backends.cpu.products import (
+    MAX_CHAIN,
+    OUTER_ROWS,
+    Matrix,
+    Upcoming,
+    below,
+    beside,
+    inner_products,
+    pack,
+    packed_product,
+    row_combinations,
+)
 
 CHAINS_PER_SPAN = 32
 

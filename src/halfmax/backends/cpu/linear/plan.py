@@ -97,7 +97,8 @@ def _block(variant: Variant, rows: int, columns: int, depth: int, threads: int) 
         return rows, _even_part(columns, min(max(most, 16 * rows), MAX_BLOCK_COLUMNS), COLUMN_MULTIPLE, threads)
     most = min(PACKED_BYTES // (min(depth, PACKED_DEPTH) * variant.compute_bits // 8), MAX_BLOCK_COLUMNS)
     # Threads that share the columns each widen all of x, and threads that share the rows each pack all the weights.
-    block_columns = _even_part(columns, most, COLUMN_MULTIPLE, threads if columns > rows else 1)
+    panel = current_target().vector_bytes // 2
+    block_columns = _even_part(columns, most, panel, threads if columns > rows else 1)
     column_blocks = ceil_div(columns, block_columns)
     sharing = 1 if column_blocks >= 8 * threads else threads // math.gcd(threads, column_blocks)
     return _even_part(rows, MAX_BLOCK_ELEMENTS // max(most, block_columns), ROW_MULTIPLE, sharing), block_columns

@@ -28,7 +28,10 @@ def races(seed: int, quick: bool) -> Iterator[Race]:
         wide = hidden.float(), weight.float()
         ours = partial(_with_gradients, hm.linear_cross_entropy, hidden, weight, target)
         case, is_right = f"{rows} x {size} x {classes}", partial(_is_right, ours, hidden, weight, target)
-        peers: dict[str, Any] = {"eager": partial(_with_gradients, _eager, *wide, target), "chunked": partial(_chunked, *wide, target)}
+        peers: dict[str, Any] = {
+            "eager": partial(_with_gradients, _eager, *wide, target),
+            "chunked": partial(_chunked, *wide, target),
+        }
         yield Race("against PyTorch in float32", case, ours, peers, is_right)
         results = [torch.empty(each) for each in ((rows, classes), (rows, size), (classes, size))]
         yield Race("against the limit", case, ours, {"three products": partial(_products, *wide, *results)}, is_right)
