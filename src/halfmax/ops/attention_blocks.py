@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 from halfmax.core import shapes
 from halfmax.core.formulas import Rows
 
-MAX_SCORES = 1 << 22
+MAX_SCORES, MAX_SCORES_ON_GPU = 1 << 18, 1 << 24
+"""A CPU wants a block in its cache, and a GPU wants few launches. JAX's loop is compiled, so it takes the first."""
 MIN_QUERIES = 64
 
 Arrays: TypeAlias = dict[str, Any]
@@ -103,7 +104,8 @@ class _Call:
 
     def over_blocks(self, step: Callable[["_Block"], Results]) -> Arrays:
         xp, scan = self.xp, self.rows.framework.scan
-        size = max(MIN_QUERIES, MAX_SCORES // max(math.prod(self.batch) * self.heads * self.keys, 1))
+        most = MAX_SCORES if getattr(self.query, "is_cpu", True) else MAX_SCORES_ON_GPU
+        size = max(MIN_QUERIES, most // max(math.prod(self.batch) * self.heads * self.keys, 1))
         later_blocks = max(self.queries - 1, 0) // size
         first = self.queries - later_blocks * size
         by_query, sums = step(_Block(self, 0, first))

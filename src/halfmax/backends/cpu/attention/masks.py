@@ -10,9 +10,9 @@ from halfmax.backends.cpu.jit.functions import kernel, subroutine
 from halfmax.backends.cpu.loops.copies import Spaced
 from halfmax.backends.cpu.simd.arithmetic import where
 from halfmax.backends.cpu.simd.lanes import all_true, first_lanes
-from halfmax.backends.cpu.simd.memory import load, load_flags, store, stream
+from halfmax.backends.cpu.simd.memory import load, load_flags, store_record, stream
 from halfmax.backends.cpu.simd.records import record_reader, write_record
-from halfmax.backends.cpu.simd.types import Stream
+from halfmax.backends.cpu.simd.types import Stream, Vec
 
 HIDDEN = -math.inf
 
@@ -63,15 +63,21 @@ def apply_masks(config: Config, args: Args, row: int, block_start: int, span: Sp
         biases = _biases(config, args, row, block_start)
         for at in range(own.start & -step, own.end, step):
             bias = load(bundle, biases, at, step)
-            store(scores, at, step, where(bias == HIDDEN, HIDDEN, load(bundle, scores, at, step) + bias))
+            _write(scores, at, where(bias == HIDDEN, HIDDEN, load(bundle, scores, at, step) + bias))
     if args.sizes.has_where:
         flags = _flags(config, args, row, block_start)
         for at in range(own.start & -step, own.end, step):
-            store(scores, at, step, where(load_flags(bundle, flags, at, step), load(bundle, scores, at, step), HIDDEN))
+            _write(scores, at, where(load_flags(bundle, flags, at, step), load(bundle, scores, at, step), HIDDEN))
     for at in range(span.start, min(own.start, span.end), step):
-        store(scores, at, step, where(first_lanes(bundle, own.start - at), HIDDEN, load(bundle, scores, at, step)))
+        _write(scores, at, where(first_lanes(bundle, own.start - at), HIDDEN, load(bundle, scores, at, step)))
     for at in range(max(own.end & -step, span.start), span.end, step):
-        store(scores, at, step, where(first_lanes(bundle, own.end - at), load(bundle, scores, at, step), HIDDEN))
+        _write(scores, at, where(first_lanes(bundle, own.end - at), load(bundle, scores, at, step), HIDDEN))
+
+
+@kernel
+def _write(scores: Stream, at: int, values: Vec) -> None:
+    """LLVM would turn a plain `store` of a choice into a masked store, which is slow on AMD's cores."""
+    store_record(scores, at, 0, values)
 
 
 @kernel

@@ -16,7 +16,7 @@ from halfmax.backends.cpu.products import Matrix, below, beside
 from halfmax.backends.cpu.simd.arithmetic import maximum, splat, where
 from halfmax.backends.cpu.simd.compensated import Compensated, plus, rounded
 from halfmax.backends.cpu.simd.lanes import all_true, first_lanes, spread_sum
-from halfmax.backends.cpu.simd.memory import load, store, stream
+from halfmax.backends.cpu.simd.memory import load, store, store_record, stream
 from halfmax.backends.cpu.simd.system import read_word, write_word
 from halfmax.backends.cpu.simd.types import Stream, Vec
 
@@ -71,7 +71,7 @@ def merge(config: Config, args: Args, totals: Matrix, errors: Matrix, summaries:
             continue
         old_max, own_max = load(lanes, highs, 0, width), load(lanes, terms, 0, width)
         row_max = maximum(old_max, own_max)
-        store(highs, 0, width, row_max)
+        store_record(highs, 0, 0, row_max)
         shift = shift_for(config, rates, row_max)
         old_factor = rescaling(config, rates, shift_for(config, rates, old_max), shift)
         own_factor = rescaling(config, rates, shift_for(config, rates, own_max), shift)
@@ -88,7 +88,9 @@ def add_errors(config: Config, args: Args, totals: Matrix, errors: Matrix, rows:
     for row in range(rows):
         highs, lows = elements(config, totals, row), elements(config, errors, row)
         for at in range(width, 2 * width + args.sizes.value_size, width):
-            store(highs, at, width, rounded(Compensated(load(lanes, highs, at, width), load(lanes, lows, at, width))))
+            store_record(
+                highs, at, 0, rounded(Compensated(load(lanes, highs, at, width), load(lanes, lows, at, width)))
+            )
 
 
 @subroutine
