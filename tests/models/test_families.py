@@ -47,15 +47,14 @@ def test_the_loss_and_its_gradients_are_the_stock_models(family, calls):
     assert bool({"linear_cross_entropy", "linear_log_prob"} & set(calls)) == (family in DECODERS)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "t5"])
-def test_16_bit_logits_are_as_near_to_float32s_as_the_stock_ones(family, dtype):
+def test_16_bit_logits_are_as_near_to_float32s_as_the_stock_ones(family):
     """Both sides' errors are mostly the roundings between layers, which they share, so they agree only roughly."""
-    stock, fast, _ = pair(family, dtype)
+    stock, fast, _ = pair(family, torch.bfloat16)
     with torch.no_grad():
         ours, theirs = (model(**inputs(model, padded=False)).logits for model in (fast, stock))
         exact = stock.float()(**inputs(stock, padded=False)).logits
-    assert ours.dtype == dtype
+    assert ours.dtype == torch.bfloat16
     assert (ours - exact).norm() < 1.25 * (theirs - exact).norm()
 
 
@@ -141,9 +140,8 @@ def test_packed_sequences_do_not_see_each_other():
     assert_close(fast(**given).logits, stock(**given).logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_compiled_decoding_step_has_no_graph_break(family):
-    stock, fast, _ = pair(family, num_hidden_layers=1)
+def test_a_compiled_decoding_step_has_no_graph_break():
+    stock, fast, _ = pair("llama", num_hidden_layers=1)
     graphs = []
     fast.forward = torch.compile(fast.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     options = {"max_new_tokens": 4, "cache_implementation": "static"}

@@ -91,6 +91,13 @@ def test_a_saved_model_is_the_stock_one(tmp_path):
     assert ours == theirs
 
 
+def test_an_exported_model_has_only_standard_operators():
+    stock, fast, _ = pair("llama", num_hidden_layers=1, use_cache=False)
+    program = torch.export.export(fast, (), inputs(fast))
+    assert "torch.ops.halfmax" not in program.graph_module.code
+    assert torch.equal(program.module()(**inputs(fast)).logits, stock(**inputs(stock)).logits)
+
+
 def test_importing_halfmax_imports_no_framework_and_other_objects_are_refused():
     code = "import sys, halfmax; assert not {'torch', 'transformers'} & set(sys.modules); halfmax.accelerate([])"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -53,7 +53,7 @@ USES = {
     "list": lambda x: torch.tensor(x.tolist()),
     "pickle": lambda x: pickle.loads(pickle.dumps(x)).detach(),
     "custom function": Doubled.apply,
-    "halfmax": hm.log_softmax,
+    "halfmax": hm.softmax,
     "as_tensor": lambda x: torch.as_tensor(x, dtype=torch.float64),
     "tensor": lambda x: torch.tensor(x),
     "copied into another": lambda x: torch.empty(x.shape).copy_(x),
@@ -137,6 +137,12 @@ def test_without_gradients_or_labels_the_logits_are_ordinary():
         ours, theirs = (model(**inputs(model, labels=True)) for model in (fast, stock))
     assert type(ours.logits) is torch.Tensor
     assert_close(ours.loss, theirs.loss)
+
+
+def test_a_compiled_training_call_has_no_graph_break():
+    stock, fast, _ = pair("llama", num_hidden_layers=1)
+    compiled = torch.compile(fast, fullgraph=True, backend="eager")
+    assert_close(compiled(**inputs(fast, labels=True)).loss, stock(**inputs(stock, labels=True)).loss)
 
 
 def test_a_custom_loss_function_is_left():

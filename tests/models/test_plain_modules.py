@@ -20,7 +20,7 @@ class Attention(nn.Module):
     def forward(self, x):
         query, key, value = F.linear(x, self.weight).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4)
         return self.output(
-            F.scaled_dot_product_attention(query[:, :, :6], key, value, **self.options).transpose(1, 2).flatten(2)
+            F.scaled_dot_product_attention(query[:, :, :6], key, value, **self.options).transpose(1, 2).view(2, 6, 32)
         )
 
 

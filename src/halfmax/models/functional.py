@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from halfmax.models import choices, layers
-from halfmax.models.attention import try_attention
+from halfmax.models.attention import against_call, attend
 from halfmax.models.mixins import Decisions, Mixin, mix_in, note_fallback, stock_class, words_in
 from halfmax.ops.linear import linear
 
@@ -30,7 +30,7 @@ class _Redirect(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, None
         if function is nn.functional.scaled_dot_product_attention:
-            result = try_attention(self.module, *args, **kwargs)
+            result = _try_attention(self.module, *args, **kwargs)
         elif function is nn.functional.linear and len(args) >= 2 and "out" not in kwargs:
             result = layers.try_linear(self.module, args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"))
         elif function is _GROUPED_MM and len(args) == 2:
@@ -39,6 +39,28 @@ class _Redirect(TorchFunctionMode):
             with self:  # It is written in Python, and makes both calls.
                 return _redispatch(function, types, args, kwargs)
         return function(*args, **kwargs) if result is None else result
+
+
+def _try_attention(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    reason = against_call(query, key, value, attn_mask, dropout_p, enable_gqa)
+    if reason or (is_causal and attn_mask is not None):
+        note_fallback(module, "attention", reason or "the call is both masked and causal")
+        return None
+    result = attend(query, key, value, attn_mask, is_causal, scale)
+    if query.is_contiguous() or result.shape != query.shape:
+        return result
+    # PyTorch's result has the query's memory order, on which a `view` that follows may rely.
+    return torch.empty_like(query, dtype=result.dtype).copy_(result)
 
 
 def _try_grouped(x: Any, weights: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:

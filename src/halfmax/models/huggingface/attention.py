@@ -18,7 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
 from halfmax.models import choices
-from halfmax.models.attention import WEIGHTS, try_attention
+from halfmax.models.attention import against_call, attend, causal_mask
 from halfmax.models.mixins import Mixin, mix_in, note_fallback, stock_class, words_in
 
 NAME = "halfmax"
@@ -72,45 +72,43 @@ def attention_forward(
     stock, words = module._stock_attention[implementation]
     given = {name: each for name, each in kwargs.items() if each is not None and name in words}
     is_eager = implementation == "eager"
-    if args or any([name not in _UNDERSTOOD for name in given]) or ("softcap" in given and not is_eager):
-        note_fallback(module, "attention", _UNKNOWN)
+    dropout = given.get("dropout", 0.0) if module.training or not is_eager else 0.0
+    # Each eager function has a default scale of its own, and "sdpa" has no cap.
+    is_known = "scaling" in given if is_eager else "softcap" not in given
+    if args or not is_known or any([name not in _UNDERSTOOD for name in given]):
+        reason: str | None = _UNKNOWN
     elif kwargs.get("output_attentions") or (is_eager and _are_weights_read(module)):
-        note_fallback(module, "attention", WEIGHTS)
-    elif (result := _attend(module, query, key, value, attention_mask, is_eager, given)) is not None:
-        return result.transpose(1, 2).contiguous(), None
-    return stock(module, query, key, value, attention_mask, *args, **kwargs)
+        reason = "the call asks for attention weights"
+    else:
+        reason = against_call(query, key, value, attention_mask, dropout, True, is_eager)
+    if reason is None and attention_mask is not None and attention_mask.shape[-1] > key.shape[2]:
+        reason = "its mask is longer than its keys"
+    if reason is not None:
+        note_fallback(module, "attention", reason)
+        return stock(module, query, key, value, attention_mask, *args, **kwargs)
+    mask, is_causal = _whole_mask(module, query, key, attention_mask, is_eager, given)
+    result = attend(query, key, value, mask, is_causal, given.get("scaling"), given.get("softcap"))
+    return result.transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(NAME, attention_forward)
 
 
-def _attend(module: Any, query: Any, key: Any, value: Any, mask: Any, is_eager: bool, given: Any) -> Tensor | None:
-    # With "sdpa", no mask can stand for a causal one. An eager function applies the mask and nothing else.
+def _whole_mask(module: Any, query: Tensor, key: Tensor, mask: Any, is_eager: bool, given: Any) -> tuple[Any, bool]:
+    """The mask with any position bias in it, and whether causality stands in for it."""
+    # With "sdpa", no mask can mean a causal one. An eager function adds its mask and does nothing else.
     is_causal = False
     if not is_eager and mask is None and query.shape[2] > 1:
         is_causal = bool(given.get("is_causal", getattr(module, "is_causal", True)))
     if is_eager and mask is not None and not mask.is_floating_point():
         mask = mask.to(query.dtype)
-    if (bias := given.get("position_bias")) is not None:
-        if is_causal:
-            mask, is_causal = (
-                torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=key.device).tril(),
-                False,
-            )
-        if mask is None:
-            mask = bias
-        else:
-            mask = torch.where(mask, bias, torch.finfo(bias.dtype).min) if mask.dtype == torch.bool else bias + mask
-    if mask is not None and mask.shape[-1] > key.shape[2]:
-        return None
-    dropout = given.get("dropout", 0.0) if module.training or not is_eager else 0.0
-    scale = given.get("scaling")
-    if scale is None and is_eager:  # Each eager function has a default of its own.
-        note_fallback(module, "attention", _UNKNOWN)
-        return None
-    return try_attention(
-        module, query, key, value, mask, dropout, is_causal, scale, True, given.get("softcap"), is_eager
-    )
+    bias = given.get("position_bias")
+    if bias is None:
+        return mask, is_causal
+    mask = causal_mask(query, key) if is_causal else mask
+    if mask is None:
+        return bias, False
+    return torch.where(mask, bias, torch.finfo(bias.dtype).min) if mask.dtype == torch.bool else bias + mask, False
 
 
 def _are_weights_read(module: Any) -> bool:

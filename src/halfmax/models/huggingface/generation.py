@@ -67,6 +67,7 @@ class Generating(Mixin):
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
+        *args: Any,
         **kwargs: Any,
     ) -> Any:
         if generation_config.do_sample:
@@ -79,7 +80,7 @@ class Generating(Mixin):
         is_seen = generation_config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
         with appending_in_place(cache, is_seen):
             return GenerationMixin._sample(
-                self, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs
+                self, input_ids, logits_processor, stopping_criteria, generation_config, *args, **kwargs
             )
 
 
