@@ -118,6 +118,24 @@ def test_long_sums_do_not_drift(dtype, queries):
     assert_right(query, key, stored(np.linspace(0, 1, keys)[:, None], dtype))
 
 
+@pytest.mark.parametrize("queries", [16, 200])
+def test_a_sink_does_not_swallow_the_other_keys(queries):
+    """Beside one large term, each of the others is near half a unit in the last place of the sum."""
+    bias = np.float32(np.where(np.arange(300) > 0, -np.linspace(12, 21, queries)[:, None], 0))
+    value = np.broadcast_to(np.linspace(1, 2, 64, dtype=np.float32), (300, 64))
+    assert_right(np.zeros((queries, 1), np.float32), np.zeros((300, 1), np.float32), value, bias=bias)
+
+
+@pytest.mark.parametrize("queries", [8, 20])
+@pytest.mark.parametrize("size", [128, 1024])
+def test_long_scores_do_not_drift(queries, size):
+    """Two keys nearly tie, and each score is a sum of equal products."""
+    rng = np.random.default_rng(0)
+    query = np.float32(rng.uniform(1, 2, (100, queries, 1))).repeat(size, -1)
+    key = np.float32(rng.uniform(1, 2, (100, 1, 1)) + np.array([[0], [0.003]])).repeat(size, -1)
+    assert_right(query, key, np.broadcast_to(np.float32([[1], [-1]]), (100, 2, 1)))
+
+
 @pytest.mark.parametrize("dtype", KERNELS)
 @pytest.mark.parametrize("queries", QUERIES)
 def test_any_layout_gives_the_same_bits(dtype, queries):
@@ -190,7 +208,7 @@ def test_empty_inputs(heads, queries, keys, sizes):
         assert y.shape == (heads[0], queries, sizes[1])
 
 
-@pytest.mark.parametrize("size", [3000, 9000])
+@pytest.mark.parametrize("size", [2500, 9000])
 def test_heads_as_large_as_the_scratch_and_larger(size):
     assert_right(*operands("bfloat16", (1, 1), 20, 260, (size, size)), causal=True)
 

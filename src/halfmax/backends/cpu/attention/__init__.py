@@ -11,5 +11,6 @@ and the summaries are merged in order, so threads can share a unit's blocks with
 | `rows` | where a unit's operands lie |
 | `masks` | which keys a row sees, and the bias |
 | `blocks` | one block's summaries: two matrix products with the exponentials between them |
+| `multiplication` | those products, and the order of their sums |
 | `summaries` | merging them, and the result |
 """

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from halfmax.backends.cpu.attention.config import Config
 from halfmax.backends.cpu.attention.layout import BLOCK, COLUMN_AXIS, ROW_AXIS, SHIFT_VECTORS, Args
 from halfmax.backends.cpu.attention.masks import HIDDEN, Span, apply_masks, find_spans, span_of, union_of_spans
+from halfmax.backends.cpu.attention.multiplication import multiply_keys, multiply_values, pack_block, tile_scores
 from halfmax.backends.cpu.attention.rows import (
     NextBlock,
     Unit,
@@ -18,25 +19,11 @@ from halfmax.backends.cpu.attention.rows import (
 from halfmax.backends.cpu.attention.summaries import clear, elements, is_finite, shift_of, value_sums
 from halfmax.backends.cpu.jit.functions import kernel, subroutine
 from halfmax.backends.cpu.kernels.elementary import ExpShift, capped
-from halfmax.backends.cpu.products import (
-    Matrix,
-    Products,
-    Upcoming,
-    below,
-    beside,
-    inner_products,
-    pack,
-    pack_transposed,
-    packed_product,
-    row_combinations,
-)
+from halfmax.backends.cpu.products import Matrix, below
 from halfmax.backends.cpu.simd.arithmetic import maximum, splat, where
 from halfmax.backends.cpu.simd.lanes import all_true, max_of_vectors, spread_lane, spread_max, sum_of_vectors
 from halfmax.backends.cpu.simd.memory import load, store, store_record, stream
 from halfmax.backends.cpu.simd.tuples import load_record
-
-PREFETCH_KEYS = 64
-"""How far ahead the products that read keys and values in place prefetch them."""
 
 
 class Block(NamedTuple):
@@ -67,15 +54,15 @@ def summarize(config: Config, args: Args, unit: Unit, start: int, summaries: Mat
         if tile.span.start >= tile.span.end:
             clear(config, args, tile.summaries, rows)
             continue
-        _score(config, args, block, tile)
+        sums = value_sums(config, tile.summaries)
+        multiply_keys(config, args, below(scaled_queries(args), row), block.keys, rows, tile.span)
         _exponentiate(config, args, block, tile)
-        _sum_values(config, args, block, tile)
+        multiply_values(config, args, sums, tile_scores(args), block.values, rows, tile.span, args.sizes.is_packed != 0)
         for inner in range(rows):
             # A hidden value has the weight 0, and 0 times NaN or an infinity is NaN.
             own = span_of(args, row + inner)
             hides = args.sizes.has_where | args.sizes.has_bias or own.start > tile.span.start or own.end < tile.span.end
-            sums = elements(config, value_sums(config, tile.summaries), inner)
-            if hides and not is_finite(config, sums, args.sizes.value_size):
+            if hides and not is_finite(config, elements(config, sums, inner), args.sizes.value_size):
                 _sum_visible_values(config, args, block, tile, inner)
     return True
 
@@ -92,23 +79,10 @@ def _read_block(config: Config, args: Args, unit: Unit, start: int, span: Span) 
     values = contiguous_rows(
         args.scratch + offsets.gathered_values, values, across.value, count, sizes.value_size, value_bytes
     )
+    keys, values = below(keys, -span.start), below(values, -span.start)
     if sizes.is_packed:
-        pack_transposed(config.key, _key_panels(config, args, span.start), keys, count, sizes.size)
-        pack(config.value, _value_panels(config, args, span.start), values, sizes.value_size, count)
-    return Block(start, below(keys, -span.start), below(values, -span.start), next_block(args, unit, start))
-
-
-@kernel
-def _score(config: Config, args: Args, block: Block, tile: Tile) -> None:
-    (start, end), size, queries = tile.span, args.sizes.size, below(scaled_queries(args), tile.first_row)
-    scores = beside(_scores(args), start * config.itemsize)
-    if not args.sizes.is_packed:
-        keys = below(block.keys, start)
-        inner_products(config.key, scores, queries, keys, tile.rows, end - start, size, _ahead(config.key, keys, size))
-    else:
-        packed_product(
-            config.key, scores, queries, _key_panels(config, args, start), tile.rows, end - start, size, False
-        )
+        pack_block(config, args, keys, values, span)
+    return Block(start, keys, values, next_block(args, unit, start))
 
 
 @kernel
@@ -118,7 +92,7 @@ def _exponentiate(config: Config, args: Args, block: Block, tile: Tile) -> None:
     shifts = stream(config.compute, args.scratch + args.offsets.shifts)
     # The shifts have a loop of their own, so that one row's chain of latencies overlaps with the next row's.
     for row in range(tile.rows):
-        scores, largest = elements(config, _scores(args), row), splat(bundle, -math.inf)
+        scores, largest = elements(config, tile_scores(args), row), splat(bundle, -math.inf)
         if args.scalars.softcap:
             for at in range(start, end, step):
                 store(scores, at, step, capped(config, args, load(bundle, scores, at, step))[0])
@@ -135,38 +109,13 @@ def _exponentiate(config: Config, args: Args, block: Block, tile: Tile) -> None:
     for row in range(tile.rows):
         if args.sizes.is_packed:
             prefetch_share(config, args, block.upcoming, tile.first_row + row)
-        scores, total = elements(config, _scores(args), row), splat(bundle, 0.0)
+        scores, total, other = elements(config, tile_scores(args), row), splat(bundle, 0.0), splat(bundle, 0.0)
         shift = load_record(config.lanes, ExpShift, shifts, row * SHIFT_VECTORS * width, width)
         for at in range(start, end, step):
             weights = config.exp(config, args.rates, load(bundle, scores, at, step), shift)
             store(scores, at, step, weights)
-            total += weights
-        store(elements(config, tile.summaries, row), width, width, sum_of_vectors(total))
-
-
-@kernel
-def _sum_values(config: Config, args: Args, block: Block, tile: Tile) -> None:
-    (start, end), sums, size = tile.span, value_sums(config, tile.summaries), args.sizes.value_size
-    if args.sizes.is_packed:
-        weights, panels = beside(_scores(args), start * config.itemsize), _value_panels(config, args, start)
-        packed_product(config.value, sums, weights, panels, tile.rows, size, end - start, False)
-    else:
-        _combine_values(config, args, sums, _scores(args), block.values, tile.rows, tile.span)
-
-
-@subroutine
-def _combine_values(
-    config: Config, args: Args, sums: Matrix, weights: Matrix, values: Matrix, rows: int, span: Span
-) -> None:
-    """weights @ values where they lie, in the same order as the packed product."""
-    size = args.sizes.value_size
-    for row in range(rows):
-        for at in range(0, size, config.width):
-            store(elements(config, sums, row), at, config.width, splat(config.lanes, 0.0))
-    for at in range(span.start, span.end, config.chain):
-        factors, own = beside(weights, at * config.itemsize), below(values, at)
-        count = min(config.chain, span.end - at)
-        row_combinations(config.value, sums, factors, own, rows, size, count, _ahead(config.value, own, size))
+            total, other = other, total + weights  # Two sums in turn, so that each rounds half as often.
+        store(elements(config, tile.summaries, row), width, width, sum_of_vectors(total + other))
 
 
 @subroutine
@@ -184,28 +133,5 @@ def _sum_visible_values(config: Config, args: Args, block: Block, tile: Tile, ro
         for at in range(0, size, width):
             count = min(width, size - at)
             store(to, at, count, where(is_hidden, 0.0, load(lanes, source, at, count)))
-    sums, weights = below(value_sums(config, tile.summaries), row), below(_scores(args), row)
-    _combine_values(config, args, sums, weights, cleaned, 1, tile.span)
-
-
-@kernel
-def _ahead(products: Products, matrix: Matrix, size: int) -> Upcoming:
-    return Upcoming(below(matrix, PREFETCH_KEYS).address, matrix.stride, size * products.storage.itemsize)
-
-
-@kernel
-def _scores(args: Args) -> Matrix:
-    return Matrix(args.scratch + args.offsets.scores, args.offsets.score_stride)
-
-
-@kernel
-def _key_panels(config: Config, args: Args, key: int) -> Matrix:
-    line = config.key.panel * config.itemsize
-    panels = Matrix(args.scratch + args.offsets.key_panels, (((args.sizes.size - 1) | (config.width - 1)) + 2) * line)
-    return below(panels, key // config.key.panel)
-
-
-@kernel
-def _value_panels(config: Config, args: Args, key: int) -> Matrix:
-    line = config.value.panel * config.itemsize
-    return Matrix(args.scratch + args.offsets.value_panels + key * line, (BLOCK + 1) * line)
+    sums, weights = below(value_sums(config, tile.summaries), row), below(tile_scores(args), row)
+    multiply_values(config, args, sums, weights, cleaned, 1, tile.span, False)

@@ -1,6 +1,6 @@
 """What the attention kernel knows at compile time."""
 
-from halfmax.backends.cpu.attention.layout import Variant
+from halfmax.backends.cpu.attention.layout import BLOCK, Variant
 from halfmax.backends.cpu.kernels.elementary import exp, precise_exp
 from halfmax.backends.cpu.loops.config import MathConfig
 from halfmax.backends.cpu.products import Products
@@ -20,13 +20,15 @@ class Config(MathConfig):
         if variant.compute_bits == 32:
             self.exp2_coefficients = EXP2_MEDIUM  # type: ignore[assignment]
         self.bundle = lanes._replace(vectors=2)  # With four, the exponential's constants do not fit in registers.
-        self.chain = 64 if is_narrow else 32
-        """How many products are added up in a register. A longer chain would round too often for the bound."""
-        self.key, self.value = Products(lanes, variant.key, self.chain), Products(lanes, variant.value, self.chain)
+        # A chain is how many products are added up in a register. Longer ones would round too often for the bound.
+        self.key = Products(lanes, variant.key, chain=64 if is_narrow else 32)
+        self.value = Products(lanes, variant.value, chain=64 if is_narrow else 16)
         self.query = variant.query
         self.bias, self.where, self.y = variant.bias, Storage("bool", 1), variant.query._replace(swapped=False)
         self.itemsize, self.vector_bytes, self.step = self.compute.itemsize, target.vector_bytes, self.bundle.width
-        self.alignment = max(self.step, self.chain)
+        self.alignment = max(self.step, self.value.chain)
+        self.section = BLOCK if is_narrow else BLOCK // 2
+        """How many weighted values are added up, chain by chain, before a new sum is started."""
         self.statistics = Storage(f"float{8 * variant.statistics_itemsize}", variant.statistics_itemsize)
         self.may_overflow = variant.value.name != "float16"
         """Whether a sum of values can overflow the compute format."""

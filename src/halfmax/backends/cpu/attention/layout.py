@@ -90,6 +90,7 @@ class Scratch(NamedTuple):
     cleaned_values: int
     key_panels: int
     value_panels: int
+    section_sums: int
     totals: int
     errors: int
     summaries: int

@@ -115,10 +115,10 @@ def _scratch(rows: int, tile_rows: int, size: int, value_size: int, itemsize: in
         *(rows * 8 * 8, rows * 2 * 8, rows * 8),  # rows, spans, headrooms
         *(BLOCK, BLOCK * 8, score_stride),  # where, bias, marks
         tile_rows * SHIFT_VECTORS * vector_bytes,
-        *(tile_rows * score_stride, rows * query_stride),
+        *(2 * tile_rows * score_stride, rows * query_stride),
         *(BLOCK * key_bytes, BLOCK * value_bytes, BLOCK * value_bytes),  # gathered keys and values, cleaned values
         *(BLOCK * (key_bytes + MAX_PANEL_BYTES), (BLOCK + 1) * value_bytes),  # panels
-        *(summaries, summaries),  # totals, errors
+        *(tile_rows * summary_stride, summaries, summaries),  # section sums, totals, errors
     ]
     offsets = accumulate([ceil_div(each, CACHE_LINE) * CACHE_LINE for each in lengths], initial=0)
     return Scratch._make([*offsets, score_stride, query_stride, summary_stride])
