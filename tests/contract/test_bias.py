@@ -115,5 +115,5 @@ def test_out_may_overlap_the_bias():
 def test_a_bad_bias_is_refused():
     with pytest.raises(ValueError, match=r"bias has shape \(2,\)"):
         hm.softmax(np.ones(3), bias=np.ones(2))
-    with pytest.raises(TypeError, match="bias holds complex"):
+    with pytest.raises(TypeError, match=r"bias holds \S*complex"):
         hm.logsumexp(np.ones(3), bias=np.ones(3, complex))

@@ -56,7 +56,7 @@ def test_special_values(function, x, b, value, sign):
 def test_a_number_as_the_weight_keeps_the_format():
     x = np.float32([1, 2, 3])
     assert_allclose(hm.logsumexp(x, b=2), np.float32(3.4076059 + np.log(2)), rtol=3e-7, strict=True)
-    assert hm.logsumexp(x, return_sign=True) == (hm.logsumexp(x), 1)
+    assert_allclose(hm.logsumexp(x, return_sign=True), (3.4076059, 1), rtol=3e-7)
 
 
 def test_a_mask_hides_weights_too():

@@ -9,6 +9,7 @@ from gpu.mirror import on_mirrors
 from gpu.stand_in import a_gpu, loop_shape
 
 import halfmax as hm
+import halfmax.gaussians.tensors
 from halfmax.backends.gpu import launch, plan, tuning
 from halfmax.frontends.torch import launch as torch_launch
 
@@ -34,6 +35,7 @@ def loops_run(monkeypatch):
         return plan.make_plan(*arguments)
 
     monkeypatch.setattr(launch, "make_plan", noting)
+    # Only row ops look `run` up here. The Gaussians, which may fall back to the CPU, have imported it already.
     monkeypatch.setattr(torch_launch, "run", lambda *_: pytest.fail("a CPU kernel was given a GPU's tensors"))
     with a_gpu():
         yield shapes

@@ -34,6 +34,7 @@ from halfmax.backends.cpu.loops.config import Config, Summary
 from halfmax.backends.cpu.loops.operands import Tile
 from halfmax.backends.cpu.simd.arithmetic import fma, minimum, splat, where
 from halfmax.backends.cpu.simd.compensated import Compensated, plus, rounded, scaled, two_sum
+from halfmax.backends.cpu.simd.lanes import all_true
 from halfmax.backends.cpu.simd.types import Vec
 
 
@@ -143,6 +144,8 @@ class SoftmaxGradient(SoftmaxBackward):
 
     @method
     def finish(config: Config, args: Args, row: Total, y: Vec, dy: Vec) -> Vec:
+        if _is_unscaled(config, args, row.scale):
+            return y * ((dy - row.pivot) - row.value)
         if config.may_overflow:
             return by_logits(config, args, y * (fma(dy, row.scale, -row.pivot) - row.value) * row.inv_scale)
         return by_logits(config, args, y * ((dy - row.pivot) - row.value))
@@ -236,9 +239,19 @@ class LogSoftmaxGradient(Gradients, Exponentials):
     @method
     def finish(config: Config, args: Args, row: Slope, x: Vec, dy: Vec) -> Vec:
         term = _term(config, args, row.shift, x)
+        if _is_unscaled(config, args, row.scale):
+            return where(term > row.threshold, row.winner, fma(term, row.factor, dy))
         gradient = fma(term, row.factor, dy * row.scale if config.may_overflow else dy)
         gradient = where(term > row.threshold, row.winner, gradient)
         return by_logits(config, args, gradient * row.inv_scale if config.may_overflow else gradient)
+
+
+@kernel
+def _is_unscaled(config: Config, args: Args, scale: Vec) -> bool:
+    """Whether a row needs no factor for its scale or the temperature. Where lanes are rows, the test would not pay."""
+    if config.finisher.lanes_are_rows:
+        return False
+    return (args.rates.inv_temperature * args.rates.x_factor == 1.0) & all_true(scale == 1.0)
 
 
 @kernel

@@ -40,6 +40,8 @@ class _SumState(NamedTuple):
 class Lanewise:
     """A subclass gives each position's `line`, the `line_length`, and the memory to prefetch `ahead_of` each pass."""
 
+    lanes_are_rows = True
+
     @method
     def maxima(config: Config, args: Args, tile: Tile, key: Any, column: int) -> None:
         for lane in range(0, lane_count(config, args, tile), config.width):

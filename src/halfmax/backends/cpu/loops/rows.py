@@ -37,7 +37,7 @@ class _Row(NamedTuple):
 
 
 class Rows:
-    is_packed_along = True
+    is_packed_along, lanes_are_rows = True, False
     fetch = gather_inputs
 
     @method
