@@ -119,12 +119,18 @@ def _sides(rows: Rows, p_logits: Any, q_logits: Any) -> list[_Side]:
     ]
 
 
+def _expm1(xp: Any, d: Any) -> Any:
+    """exp(d) - 1 for |d| < 1. ONNX has no such operator."""
+    tanh = xp.tanh(d / 2)
+    return 2 * tanh / (1 - tanh)
+
+
 def _sum_of_terms(rows: Rows, p: Any, q: Any, half_d: Any) -> Any:
     """KL(p, q), given log(q / p) / 2."""
     xp, is_near = rows.xp, rows.xp.abs(half_d) < 0.5
     d = 2 * xp.where(is_near, half_d, 0.0)
-    total = rows.sum(xp.where(is_near, p * (xp.expm1(d) - d), q - p - 2 * (p * half_d)))
-    # A library's expm1(d) may be below d. This lifts the value to 0 and leaves its derivatives as they are.
+    total = rows.sum(xp.where(is_near, p * (_expm1(xp, d) - d), q - p - 2 * (p * half_d)))
+    # Rounding may take exp(d) - 1 below d. This lifts the value to 0 and leaves its derivatives as they are.
     return total - rows.framework.stop_gradient(xp.where(total < 0, total, 0.0))
 
 
@@ -148,7 +154,7 @@ def _js_divergence(rows: Rows, p_logits: Any, q_logits: Any, where: Any, **stati
     def from_mixture(own: _Side, own_weight: Any, other: _Side, other_weight: Any) -> Any:
         """log(m / own) = log(own_weight + other_weight * exp(d)). Past the limit, its product with `own` is 0."""
         d = xp.clip(2 * xp.where(own.probabilities == 0, limit, other.half_logs - own.half_logs), -limit, limit)
-        near = xp.log1p(other_weight * xp.expm1(xp.where(xp.abs(d) < 1, d, 0.0)))
+        near = xp.log1p(other_weight * _expm1(xp, xp.where(xp.abs(d) < 1, d, 0.0)))
         far = xp.log(own_weight + other_weight * xp.exp(d))
         half_log = xp.where(own.probabilities == 0, 1.0, xp.where(xp.abs(d) < 1, near, far) / 2)
         return own_weight * _sum_of_terms(rows, own.probabilities, mixture, half_log)

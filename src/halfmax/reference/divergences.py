@@ -86,7 +86,7 @@ class Pair:
     def gradient_terms(self, exact: Array, scale: Array, dy: ArrayLike, magnifier: Array | float = 0.0) -> Terms:
         """From those of the gradient by logits / temperature. `magnifier` multiplies a probability that underflows."""
         factor = self.rows.compute.round(arguments.real_array(dy, "dy")).reshape(-1, 1) / self.temperature
-        floor_factor = (2**10 + magnifier) * np.maximum(np.abs(factor), max(1, 1 / self.temperature))
+        floor_factor = (2**10 + magnifier) * np.maximum(np.abs(factor), max(1 / self.temperature, 1))
         exact, scale = self.rows.per_element(exact * factor), self.rows.per_element(4 * scale * np.abs(factor))
         return Terms(exact, scale, self.rows.per_element(floor_factor))
 
