@@ -72,7 +72,7 @@ def holds_probabilities(target: Any, logits: Shape, axis: int, ignore_index: int
     if array.ndim != len(logits):
         return False
     if "int" in str(array.dtype):
-        raise TypeError(
+        raise ValueError(
             f"target holds integers of shape {tuple(array.shape)}; accepted: class indices of shape "
             f"{logits[:axis] + logits[axis + 1 :]}, or probabilities as floats in the logits' shape, {logits}"
         )
