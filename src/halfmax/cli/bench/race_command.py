@@ -37,11 +37,12 @@ def run_races(jobs: Iterable[races.Race], as_json: bool, gpu: Any = None) -> Non
         print_json({"environment": facts, "races": [each._asdict() for each in results]})
     else:
         out = console()
+        out.width = max(out.width, 130)
         machine = facts.get("card") or f"{facts['cpu']}, {facts['target']}, {facts['threads']} threads"
         out.print(f"{machine}. Ratios are a peer's time over ours.")
         for group in dict.fromkeys(each.group for each in results):
             out.print()
-            out.print(_table([each for each in results if each.group == group]), width=max(out.width, 120), crop=False)
+            out.print(_table([each for each in results if each.group == group]))
     if not all(each.within_bound for each in results):
         raise typer.Exit(1)
 

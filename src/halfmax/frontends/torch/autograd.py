@@ -15,6 +15,8 @@ from halfmax.frontends.torch import launch, onnx, operators, private
 
 def differentiable(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> Sequence[Tensor]:
     """An op's results, with whatever derivatives PyTorch may ask for."""
+    if not wants_gradient(inputs) and (layouts := private.plain_cpu_layouts(inputs)):
+        return launch.launcher(request, scalars, layouts)(inputs)
     is_eager = private.is_eager() and not private.is_in_forward_mode()
     if not launch.has_kernels(inputs[0]):
         # Differentiating a formula that works in blocks would keep every block.
@@ -82,12 +84,16 @@ class Call:
 
     def __init__(self, request: Request, scalars: Scalars, launcher: Any = None) -> None:
         self.request, self.scalars, self.launcher = request, scalars, launcher
+        self.savings: dict[Any, Any] = {}
+        """By `needs_input_grad`. A `Call` with a launcher is reused for all inputs with the same layouts."""
 
 
 def _save(ctx: Any, call: Call, inputs: Sequence[Any], results: Sequence[Tensor], needs: Any = None) -> None:
-    tensors = (*inputs, *results)
-    ctx.call, ctx.described = call, [each is not None and (each.shape, each.dtype) for each in inputs]
-    ctx.saving = saving = _what_to_save(call.request, tuple([each is not None for each in inputs]), needs)
+    if needs not in call.savings or not call.launcher:
+        described = [each is not None and (each.shape, each.dtype) for each in inputs]
+        call.savings[needs] = described, _what_to_save(call.request, tuple(map(bool, described)), needs)
+    (described, saving), tensors = call.savings[needs], (*inputs, *results)
+    ctx.call, ctx.described, ctx.saving = call, described, saving
     ctx.save_for_backward(*map(tensors.__getitem__, saving.places))
     if saving.statistics:
         ctx.mark_non_differentiable(*map(results.__getitem__, saving.statistics))
@@ -172,6 +178,10 @@ class Eager(torch.autograd.Function):
         return tuple(results[: len(request.results)])
 
     backward = staticmethod(_backward)
+
+
+apply_to_plain_tensors = super(torch.autograd.Function, Eager).apply
+"""`Eager.apply` without its search for the wrappers of `torch.func`."""
 
 
 class _Transformable(torch.autograd.Function):

@@ -12,7 +12,7 @@ from halfmax.core.declaration import Op, Request
 from halfmax.core.scalars import Scalars
 from halfmax.frontends.requests import as_arrays, cached_request, checked_request, need_conversion, plain_axis
 from halfmax.frontends.torch import conversions, launch, operators, private
-from halfmax.frontends.torch.autograd import Call, Eager, differentiable, wants_gradient
+from halfmax.frontends.torch.autograd import Call, apply_to_plain_tensors, differentiable, wants_gradient
 
 
 def apply(
@@ -34,7 +34,7 @@ def apply(
     layouts = private.plain_cpu_layouts(inputs) if out is None else None
     call = layouts and _plain_call(op, layouts, axis, scalars, results, dtype, keepdims, options)
     if call:
-        return Eager.apply(call, *inputs) if wants_gradient(inputs) else call.launcher(inputs)
+        return apply_to_plain_tensors(call, *inputs) if wants_gradient(inputs) else call.launcher(inputs)
 
     tensors, dtype = as_arrays(conversions, op, inputs, dtype, out)
     if any([type(each).__name__ == "DTensor" for each in tensors]):
