@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-slow test-arm lint
+.PHONY: run test test-quick test-slow test-arm lint
 
 run: .venv/run-installed
 	$(BIN)/halfmax bench --quick
 
 test: lint
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST)
+
+test-quick: .venv/dev-installed
+	$(PYTEST) tests/contract tests/test_architecture.py tests/test_docstrings.py tests/test_reference.py
 
 test-slow: .venv/dev-installed
 	$(BIN)/pytest --quiet -m slow

@@ -24,6 +24,7 @@ settings.load_profile("halfmax")
 
 def pytest_configure(config):
     torch.set_num_threads(1)  # Test processes run side by side, and OpenMP crawls when its cores are taken.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For the same reason. The processes that start from here read it.
     os.environ["HALFMAX_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "kernels")
 
 

@@ -77,5 +77,6 @@ def plan_for_cpu(
         results = {request.results[0]: Layout(*out)}
     plan = None
     if (op.planner or isinstance(op.kernel, str)) and not any(0 in each.shape for each in aligned.values()):
-        plan = (resolve_name(op.planner) if op.planner else make_plan)(request, aligned | results, out is None)
+        planner: Any = resolve_name(op.planner) if op.planner else make_plan
+        plan = planner(request, aligned | results, out is None)
     return plan, as_returned(request, results)

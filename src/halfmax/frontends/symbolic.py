@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,5 +24,6 @@ def traceable(function: Function) -> Function:
         return proxies[0].tracer.create_proxy("call_function", call, args, kwargs)
 
     # torch.compile limits the recompilations of each code object, so the functions must not share one.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return cast(Function, call)
+    wrapper: Any = call
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
+    return wrapper

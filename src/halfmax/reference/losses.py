@@ -282,7 +282,8 @@ def _cross_entropy(logits: ArrayLike, target: ArrayLike, **options: Any) -> Term
         scale = scale + 2 * size
     floor_factor = loss.rows.length * np.maximum(loss.rows.sum(weights), 1)
     columns = (scale, floor_factor, loss.rows.sum(weights * _cap_error(loss)))
-    return Terms(loss.reduced(loss.row_losses()), *(np.abs(loss.reduced(each)) for each in columns))
+    scale, floor_factor, input_scale = (np.abs(loss.reduced(each)) for each in columns)
+    return Terms(loss.reduced(loss.row_losses()), scale, floor_factor, input_scale)
 
 
 @bound_of("cross_entropy_grad")
