@@ -24,7 +24,7 @@ SMALL = "PyTorch is as fast on a small input"
 
 def _native_formats() -> tuple[Any, ...]:
     """The formats that PyTorch can multiply without widening on this CPU, and so faster than float32 arithmetic."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: Any = getattr(torch.cpu, "get_capabilities", dict)()
     on_arm = [name for name, feature in {"bfloat16": "bf16", "float16": "fp16_arith"}.items() if features.get(feature)]
     with_library = on_arm if torch.backends.mkldnn.is_available() else []
     return tuple(getattr(torch, name) for name in (*formats_with_matrix_instructions(), *with_library))

@@ -53,7 +53,8 @@ def stock_class(module: Any) -> Any:
 
 def mix_in(module: Any, mixin: type[Mixin]) -> None:
     if not isinstance(module, mixin):
-        module.__class__ = _subclass(stock_class(module), (*vars(type(module)).get("_mixins", ()), mixin))
+        mixins: Any = (*vars(type(module)).get("_mixins", ()), mixin)
+        module.__class__ = _subclass(stock_class(module), mixins)
 
 
 def restore(module: Any) -> None:

@@ -103,15 +103,19 @@ class _Clock:
         return torch.zeros(len(input_ids), dtype=torch.bool)
 
 
-@torch.no_grad()
 def filled(cache: Any, model: Any, tokens: Any) -> Any:
     """A stock model would take minutes to read a long prompt, so the first few tokens' keys and values are repeated."""
     (batch, length), short = tokens.shape, transformers.DynamicCache(config=model.config)
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in short.layers):
-        model.base_model(tokens, use_cache=True, **{cache_argument(model): cache})
+        _read(model, tokens, cache)
         return cache
-    model.base_model(tokens[:1, :_REAL_TOKENS], use_cache=True, **{cache_argument(model): short})
+    _read(model, tokens[:1, :_REAL_TOKENS], short)
     for index, layer in enumerate(short.layers):
         places = torch.arange(length) % layer.keys.shape[2]
         cache.update(*[each[:, :, places].expand(batch, -1, -1, -1) for each in (layer.keys, layer.values)], index)
     return cache
+
+
+def _read(model: Any, tokens: Any, cache: Any) -> None:
+    with torch.no_grad():
+        model.base_model(tokens, use_cache=True, **{cache_argument(model): cache})

@@ -49,7 +49,7 @@ class Layer:
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.inputs = (hidden, weight, bias)
         # An optimizer may step before the logits are read, so whatever it could change is copied.
-        self.kept = [hidden.detach().clone(), _kept(weight), None if bias is None else _kept(bias)]
+        self.kept: list[Any] = [hidden.detach().clone(), _kept(weight), None if bias is None else _kept(bias)]
         self.version = self.kept[1]._version, bias is not None and self.kept[2]._version
         self.is_in_model = True
         """Until the model returns, what it does to cap or scale its logits is deferred too."""
