@@ -27,7 +27,7 @@ inf, nan = np.inf, np.nan
 def test_a_bias_for_each_class(op, dtype, bias_dtype, loop):
     shape, axis = LOOPS[loop]
     along = [size if each == axis else 1 for each, size in enumerate(shape)]
-    for temperature, spread in [(1.0, 3), (0.7, 1), (3.3, 30), (0.01, 300)]:
+    for temperature, spread in [(0.7, 1), (0.5, 3), (3.3, 30), (0.01, 300)]:
         x, bias = logits(shape, dtype, spread), logits(along, bias_dtype, spread, seed=1)
         bias.flat[::5] = -inf
         got = assert_within_bound(op, x, axis=axis, bias=bias, temperature=temperature)
@@ -48,7 +48,7 @@ def test_masks_and_huge_logits_overflow_nothing(op):
     lowest, x, bias = ml_dtypes.finfo("float32").min, logits((6, 301), "float32"), np.zeros((6, 301), "float32")
     bias[0, 1:], bias[1], bias[2, 1:] = lowest, lowest, -inf
     x[3], bias[3], x[4, 0], x[5, 1:] = lowest, lowest, -lowest, lowest
-    for temperature in (1.0, 0.3, 7.0, 1e-15, 1e15):
+    for temperature in (0.3, 7.0, 1e-15, 1e15, 1.0):
         got = assert_within_bound(op, x, axis=1, bias=bias, temperature=temperature)
         assert not np.isnan(got).any()
         if op == "softmax":

@@ -188,3 +188,10 @@ def test_an_unknown_target_is_refused():
             print(error)
     """
     assert "HALFMAX_TARGET is 'sparc'; this machine runs:" in run_python(source, HALFMAX_TARGET="sparc")
+
+
+def test_a_bias_that_cancels_is_rounded_once(target):
+    x, temperature = logits((19, 301), "float32", 1000), 0.003
+    bias = (logits(x.shape, "float64", seed=1) - x.astype(float) / temperature).astype("float32")
+    bias[:, 5], x[:, 6] = -np.inf, -np.inf
+    assert_within_bound("softmax", x, bias=bias, temperature=temperature)

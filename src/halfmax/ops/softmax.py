@@ -37,7 +37,7 @@ def softmax(
         where: Booleans that broadcast to `x`. False leaves an element out, whatever it holds; its result is 0.
         bias: Numbers that are added after the temperature. `x` and `bias` broadcast with each other, and their sum
             is never stored. It is rounded once, to float32 or wider, which adds to the error.
-        temperature: A positive number that divides the logits, at no cost in time or accuracy.
+        temperature: A positive number that divides the logits, at no cost in accuracy.
         dtype: The result's format, as a name or a dtype. By default `out`'s, or else the inputs'.
         out: Where to write. It may be an input, or overlap one.
         alpha, beta: The result is `alpha * softmax + beta * out`. With `beta == 0`, `out` is never read.

@@ -99,6 +99,7 @@ def choose_variant(target: Target, request: Request, layouts: dict[str, Layout])
         has_alpha="alpha" in request.scalars_used,
         has_beta="beta" in request.scalars_used,
         has_softcap="softcap" in request.scalars_used,
+        scales_bias="bias" in names and "temperature" in request.scalars_used,
     )
     return variant, geometry
 

@@ -37,6 +37,8 @@ class Variant(NamedTuple):
     has_alpha: bool
     has_beta: bool
     has_softcap: bool
+    scales_bias: bool
+    """Whether the call has both a bias and a temperature."""
 
     @property
     def module(self) -> str:

@@ -33,6 +33,7 @@ INF = math.inf
 
 class LogSumExp(Exponentials):
     omitted_terms = 1
+    plain_terms = 8  # They err by up to 4.4 u, and the bound has 8 u more than softmax's.
 
     @method
     def conclude(config: Config, args: Args, tile: Tile, lane: int, summary: Summary) -> None:

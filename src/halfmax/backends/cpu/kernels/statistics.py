@@ -11,7 +11,7 @@ from halfmax.backends.cpu.loops.config import Config, Summary
 from halfmax.backends.cpu.loops.operands import Tile, following, lane_count, rows_from
 from halfmax.backends.cpu.loops.row_scratch import BASIS, ROW_MAX, SCALE, load_column, load_summary, store_columns
 from halfmax.backends.cpu.simd.arithmetic import fma, maximum, minimum, splat, where
-from halfmax.backends.cpu.simd.compensated import Compensated, plus, rounded, scaled
+from halfmax.backends.cpu.simd.compensated import Compensated, scaled
 from halfmax.backends.cpu.simd.lanes import all_true, first_lanes
 from halfmax.backends.cpu.simd.tuples import each
 from halfmax.backends.cpu.simd.types import Vec
@@ -38,12 +38,17 @@ def prepare_exponentials(config: Config, args: Args, tile: Tile) -> bool:
 @kernel
 def biased(config: Config, args: Args, x: Vec, bias: Vec) -> Vec:
     """(x / temperature + bias) * bias_factor, rounded once however much the two cancel. See `Rates.x_factor`."""
-    x, factor, factor_error = x * args.rates.x_factor, args.rates.bias_factor, args.rates.bias_factor_error
-    if config.lanes.target.has_fma and factor_error == 0.0:
-        return fma(bias, factor, x)
+    if not config.scales_bias:
+        return fma(x, 0.5, 0.5 * bias)
+    x_factor, factor = args.rates.x_factor, splat(config.lanes, args.rates.bias_factor)
+    if config.scales_bias_exactly:
+        return fma(bias, factor, x * x_factor)
+    # Knuth's two-sum of x * x_factor and the product, whose own error joins the sum's. Beside an infinity that is NaN.
     product = bias * factor
-    error = fma(bias, factor_error, config.exact_fma(bias, splat(config.lanes, factor), -product))
-    return rounded(plus(Compensated(product, error), x))
+    total = fma(x, x_factor, product)
+    from_x = total - product
+    error = fma(x, x_factor, -from_x) + config.exact_fma(bias, factor, from_x - total)
+    return total + maximum(fma(bias, args.rates.bias_factor_error, error), -config.largest)
 
 
 class Exponentials(RowKernel):

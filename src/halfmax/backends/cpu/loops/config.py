@@ -92,7 +92,9 @@ class Config(MathConfig):
         self.overlaps = op.overlaps and variant.tiling != "transposed" and not self.gathers
         self.may_overflow = any(each.name != "float16" for each in inputs)
         """Whether a sum of the inputs, or of their products, can overflow the compute format."""
-        self.has_bias = "bias" in variant.names
+        self.has_bias, self.scales_bias = "bias" in variant.names, variant.scales_bias
+        self.scales_bias_exactly = variant.itemsize == 8 and variant.target.has_fma
+        """Whether one FMA adds the bias times any temperature."""
         has_codes = inputs[0].name in MINUS_INFINITY and not (inputs[0].swapped or inputs[0].is_broadcast)
         self.compares_codes = has_codes and op.key_is_input and not (self.mask or self.has_softcap or self.has_bias)
         """Whether a row's maximum can be found by comparing the first input's bits as integers."""
