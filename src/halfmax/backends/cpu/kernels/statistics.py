@@ -47,7 +47,7 @@ def biased(config: Config, args: Args, x: Vec, bias: Vec) -> Vec:
     product = bias * factor
     total = fma(x, x_factor, product)
     from_x = total - product
-    error = fma(x, x_factor, -from_x) + config.exact_fma(bias, factor, from_x - total)
+    error = fma(x, x_factor, -from_x) + config.product_error(bias, factor, from_x - total)
     return total + maximum(fma(bias, args.rates.bias_factor_error, error), -config.largest)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from halfmax.backends.cpu.simd.arithmetic import fma
 from halfmax.backends.cpu.simd.codes import MINUS_INFINITY
-from halfmax.backends.cpu.simd.compensated import Compensated, split_fma
+from halfmax.backends.cpu.simd.compensated import Compensated, product_error, split_fma
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.simd.tuples import Several
 from halfmax.backends.cpu.simd.types import Lanes, Vec
@@ -66,6 +66,7 @@ class MathConfig:
         self.is_precise = is_precise
         """False for 16-bit results, which allow a shorter exponential and fewer compensated additions."""
         self.exact_fma = fma if lanes.target.has_fma else split_fma
+        self.product_error = fma if lanes.target.has_fma else product_error
         self.exp2_coefficients = coefficients.EXP2_SINGLE if compute is FLOAT32 else coefficients.EXP2_DOUBLE
         self.expm1_coefficients = self.exp2_coefficients[1:]
         self.log_coefficients = coefficients.LOG_SINGLE if compute is FLOAT32 else coefficients.LOG_DOUBLE

@@ -55,5 +55,13 @@ def split_fma(a: Vec, b: Vec, c: Vec) -> Vec:
 
 
 @kernel
+def product_error(a: Vec, b: Vec, c: Vec) -> Vec:
+    """Like `split_fma`, but exact if c is minus the rounded product. For any other c it rounds more often."""
+    a_upper, b_upper = upper_half(a), upper_half(b)
+    a_lower, b_lower = a - a_upper, b - b_upper
+    return fma(a_lower, b_lower, fma(a_lower, b_upper, fma(a_upper, b_lower, fma(a_upper, b_upper, c))))
+
+
+@kernel
 def plain_sum(a: Vec, b: Vec) -> Vec:
     return a + b
