@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from halfmax.backends.cpu.simd.arithmetic import fma
 from halfmax.backends.cpu.simd.codes import MINUS_INFINITY
-from halfmax.backends.cpu.simd.compensated import Compensated, split_fma
+from halfmax.backends.cpu.simd.compensated import Compensated, product_error, split_fma
 from halfmax.backends.cpu.simd.storage import Storage
 from halfmax.backends.cpu.simd.tuples import Several
 from halfmax.backends.cpu.simd.types import Lanes, Vec
@@ -66,6 +66,7 @@ class MathConfig:
         self.is_precise = is_precise
         """False for 16-bit results, which allow a shorter exponential and fewer compensated additions."""
         self.exact_fma = fma if lanes.target.has_fma else split_fma
+        self.product_error = fma if lanes.target.has_fma else product_error
         self.exp2_coefficients = coefficients.EXP2_SINGLE if compute is FLOAT32 else coefficients.EXP2_DOUBLE
         self.expm1_coefficients = self.exp2_coefficients[1:]
         self.log_coefficients = coefficients.LOG_SINGLE if compute is FLOAT32 else coefficients.LOG_DOUBLE
@@ -92,7 +93,9 @@ class Config(MathConfig):
         self.overlaps = op.overlaps and variant.tiling != "transposed" and not self.gathers
         self.may_overflow = any(each.name != "float16" for each in inputs)
         """Whether a sum of the inputs, or of their products, can overflow the compute format."""
-        self.has_bias = "bias" in variant.names
+        self.has_bias, self.scales_bias = "bias" in variant.names, variant.scales_bias
+        self.scales_bias_exactly = variant.itemsize == 8 and variant.target.has_fma
+        """Whether one FMA adds the bias times any temperature."""
         has_codes = inputs[0].name in MINUS_INFINITY and not (inputs[0].swapped or inputs[0].is_broadcast)
         self.compares_codes = has_codes and op.key_is_input and not (self.mask or self.has_softcap or self.has_bias)
         """Whether a row's maximum can be found by comparing the first input's bits as integers."""
