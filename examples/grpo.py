@@ -18,7 +18,7 @@ tokenizer = AutoTokenizer.from_pretrained(MODEL)
 model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="bfloat16")
 inject_adapter_in_model(LoraConfig(r=8, target_modules=["q_proj", "v_proj"]), model)
 hm.accelerate(model)
-optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-3)
+optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=3e-3)
 prompt = tokenizer("Here is what I bought today:", return_tensors="pt")
 start = prompt.input_ids.shape[1]
 
@@ -28,11 +28,11 @@ def log_probs(tokens, targets):
     return hm.linear_log_prob(hidden, model.lm_head.weight, targets, temperature=TEMPERATURE)
 
 
-for step in range(5):
+for step in range(6):
     options = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "num_return_sequences": GROUP}
     tokens = model.generate(**prompt, max_new_tokens=LENGTH, **options)
     completions = tokens[:, start:]
-    rewards = torch.tensor([float(text.count(",")) for text in tokenizer.batch_decode(completions)])
+    rewards = torch.tensor([float(sum(map(str.isdigit, text))) for text in tokenizer.batch_decode(completions)])
     advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4))[:, None]
     is_end = completions == tokenizer.eos_token_id
     is_kept = is_end.cumsum(1) <= is_end  # Up to the first end of text, and that too.
@@ -45,4 +45,4 @@ for step in range(5):
         optimizer.zero_grad()
         (-gain[is_kept].mean()).backward()
         optimizer.step()
-    print(f"step {step}: {rewards.mean():.2f} commas a completion")
+    print(f"step {step}: {rewards.mean():.2f} digits a completion")
