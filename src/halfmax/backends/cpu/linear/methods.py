@@ -66,6 +66,9 @@ class InnerProducts(RowCombinations):
         ahead = INNER_COLUMNS if strip.rows > 4 else max(4, min(INNER_COLUMNS, PREFETCH_BYTES // row_bytes))
         for column in range(0, strip.columns, INNER_COLUMNS):
             upcoming = Upcoming(below(weights, column + ahead).address, weights.stride, row_bytes)
+            if strip.rows <= 2 and row_bytes >= PREFETCH_BYTES:
+                # The hardware follows such long rows better by itself, so ask only for a line that is cached.
+                upcoming = Upcoming(x.address, 0, 1)
             to, count = beside(sums, column * config.itemsize), min(INNER_COLUMNS, strip.columns - column)
             inner_products(config.weight, to, x, below(weights, column), strip.rows, count, strip.depth, upcoming)
 
