@@ -58,7 +58,7 @@ LAYOUTS = {
 
 
 @given(
-    leading=st.lists(st.integers(1, 9), max_size=3) | st.lists(st.integers(1, 60), min_size=1, max_size=1),
+    leading=st.lists(st.integers(1, 9), max_size=3) | st.lists(st.integers(1, 120), min_size=1, max_size=1),
     columns=st.integers(1, 250),
     depth=st.integers(1, 300),
     layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 3),

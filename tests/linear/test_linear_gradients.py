@@ -9,7 +9,10 @@ from linear.gradients import WAYS, tensor
 from support import assert_judged_right, assert_same_bits, logits
 
 import halfmax as hm
+from halfmax.backends.cpu.linear.layout import MAX_FEW_ROWS
 from halfmax.verify.arrays import as_numpy
+
+MANY = MAX_FEW_ROWS + 1
 
 
 def operands(leading, dtype="bfloat16", columns=37, depth=45):
@@ -70,7 +73,7 @@ def test_vmap_gives_each_example_its_own_gradients(library, batched):
 
 
 def test_higher_derivatives_and_forward_mode():
-    inputs = [tensor(each).requires_grad_() for each in operands((33,), "float64", 33, 2)[1:3]]
+    inputs = [tensor(each).requires_grad_() for each in operands((MANY,), "float64", MANY, 2)[1:3]]
     assert torch.autograd.gradcheck(hm.linear, inputs, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(hm.linear, inputs, fast_mode=True)
 

@@ -62,6 +62,12 @@ class Products(NamedTuple):
     storage: Storage
     chain: int = MAX_CHAIN
     """How many terms a packed product adds up in a register."""
+    has_tall_tiles: bool = False
+    """Whether inner products also take five or six rows at once. That widens less often, but compiles more."""
+
+    @property
+    def inner_rows(self) -> int:
+        return OUTER_ROWS if self.has_tall_tiles else INNER_ROWS
 
     @property
     def width(self) -> int:
@@ -79,7 +85,7 @@ class Products(NamedTuple):
     # Each tile has up to 12 accumulators, which leaves 4 of 16 registers for the factors. AVX-512 has 32.
     @property
     def inner(self) -> "Tiles":
-        return self._tiles(self.storage, 4, 4, 4, 4 if self.lanes.target.is_avx512 else 2)
+        return self._tiles(self.storage, 4, 4, 4, *(4 if self.lanes.target.is_avx512 else 2,) * 3)
 
     @property
     def outer(self) -> "Tiles":
@@ -145,19 +151,29 @@ def inner_products(
     Rows of `a` must be padded with zeros to whole vectors, as `widen` does. Rows of `c` are written up to a
     multiple of four columns.
     """
-    tiles, passes, row = products.inner, -(-rows // INNER_ROWS), 0
+    tiles, passes = products.inner, -(-rows // products.inner_rows)
     cursor = _start(upcoming, passes)
-    for left in range(passes, 0, -1):
-        count, job = -((row - rows) // left), _Job(below(c, row), below(a, row), b, columns, depth, False)
-        if count == 1:
-            cursor = _inner_pass(tiles.rows1, job, cursor)
-        elif count == 2:
-            cursor = _inner_pass(tiles.rows2, job, cursor)
-        elif count == 3:
-            cursor = _inner_pass(tiles.rows3, job, cursor)
-        else:
-            cursor = _inner_pass(tiles.rows4, job, cursor)
-        row += count
+    # Many long rows of `a` would not stay in the L1 cache, so they are taken in stretches.
+    stretch = MAX_PLAIN_STEPS * products.width if rows >= INNER_ROWS else depth
+    for start in range(0, depth, stretch):
+        own_a, own_b = beside(a, start * products.compute.itemsize), beside(b, start * products.storage.itemsize)
+        row, terms = 0, min(stretch, depth - start)
+        for left in range(passes, 0, -1):
+            count, job = (
+                -((row - rows) // left),
+                _Job(below(c, row), below(own_a, row), own_b, columns, terms, start > 0),
+            )
+            if count == 1:
+                cursor = _inner_pass(tiles.rows1, job, cursor)
+            elif count == 2:
+                cursor = _inner_pass(tiles.rows2, job, cursor)
+            elif count == 3:
+                cursor = _inner_pass(tiles.rows3, job, cursor)
+            elif count == 4:
+                cursor = _inner_pass(tiles.rows4, job, cursor)
+            elif products.has_tall_tiles:
+                cursor = _inner_pass(tiles.rows5, job, cursor) if count == 5 else _inner_pass(tiles.rows6, job, cursor)
+            row += count
 
 
 @subroutine
@@ -280,7 +296,7 @@ def _inner_pass(tile: Tile, job: _Job, cursor: _Cursor) -> _Cursor:
             while rarely(at < end):
                 sums = inner_steps(tile.single, sums, job.a, b, at, min(end - at, width))
                 at += width
-            store_lane_sums(tile, beside(job.c, column * tile.itemsize), sums, rarely(start > 0))
+            store_lane_sums(tile, beside(job.c, column * tile.itemsize), sums, rarely(start > 0 or job.accumulates))
             if not rarely(end < job.depth):
                 break
     return cursor

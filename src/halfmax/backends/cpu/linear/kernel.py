@@ -34,7 +34,7 @@ _ARGS_BYTES = 8 * len(Args._fields)
 class Config:
     def __init__(self, variant: Variant, target: Target) -> None:
         lanes = Lanes(target, variant.compute_bits)
-        self.x, self.weight = Products(lanes, variant.x), Products(lanes, variant.weight)
+        self.x, self.weight = Products(lanes, variant.x), Products(lanes, variant.weight, has_tall_tiles=True)
         self.bias, self.y = Products(lanes, variant.bias), Products(lanes, variant.y)
         self.bundle = lanes._replace(vectors=4)
         self.itemsize = variant.compute_bits // 8

@@ -10,7 +10,7 @@ from halfmax.backends.cpu.simd.storage import Storage
 Method: TypeAlias = Literal["inner_products", "row_combinations", "packed"]
 """The first two stream the weights from where they lie, and serve at most MAX_FEW_ROWS rows."""
 
-MAX_FEW_ROWS = 32
+MAX_FEW_ROWS = 48
 PACKED_DEPTH = 256
 """The terms of each sum that the packed method takes at a time."""
 STRIP_ROWS = 48
@@ -18,7 +18,7 @@ STRIP_ROWS = 48
 MAX_BLOCK_ELEMENTS = 1 << 18
 """A limit on a block's rows times its columns, so that its sums fit in scratch."""
 
-X_AT, BIAS_AT, PANELS_AT, SUMS_AT, HIGH_AT, LOW_AT = (megabytes << 20 for megabytes in (0, 3, 4, 5, 8, 11))
+X_AT, BIAS_AT, PANELS_AT, SUMS_AT, HIGH_AT, LOW_AT = (megabytes << 20 for megabytes in (0, 4, 5, 6, 9, 12))
 """Places in scratch."""
 
 

@@ -6,6 +6,7 @@ from halfmax.backends.cpu.jit.functions import kernel, method
 from halfmax.backends.cpu.linear.layout import PACKED_DEPTH, PANELS_AT, STRIP_ROWS, Args, Block
 from halfmax.backends.cpu.linear.matrices import Region, clear, part_of, prefetch_share, region, widen_rows
 from halfmax.backends.cpu.products import (
+    INNER_ROWS,
     MAX_CHAIN,
     OUTER_ROWS,
     Matrix,
@@ -63,7 +64,7 @@ class InnerProducts(RowCombinations):
     def multiply(config: Any, args: Args, scratch: int, sums: Matrix, x: Matrix, strip: Block, place: Place) -> None:
         weights = Matrix(strip.weight, args.weight_column_stride)
         row_bytes = strip.depth * config.weight.storage.itemsize
-        ahead = INNER_COLUMNS if strip.rows > 4 else max(4, min(INNER_COLUMNS, PREFETCH_BYTES // row_bytes))
+        ahead = INNER_COLUMNS if strip.rows >= INNER_ROWS else max(4, min(INNER_COLUMNS, PREFETCH_BYTES // row_bytes))
         for column in range(0, strip.columns, INNER_COLUMNS):
             upcoming = Upcoming(below(weights, column + ahead).address, weights.stride, row_bytes)
             if strip.rows <= 2 and row_bytes >= PREFETCH_BYTES:

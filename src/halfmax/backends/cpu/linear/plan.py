@@ -25,6 +25,7 @@ from halfmax.core.layouts import Axis, ceil_div, merged
 PACKED_BYTES = 192 << 10
 """A block of packed weights stays in the L2 cache."""
 MAX_BLOCK_COLUMNS = 2048
+MAX_COMBINATIONS = 24
 COMBINED_ROWS, COMBINED_BYTES = 64, 96 << 10
 """The rows of weights that are being combined, and as many that are being prefetched, stay in the L2 cache."""
 STREAMED_TASK_BYTES = 1 << 18
@@ -50,12 +51,7 @@ def make_plan(request: Request, layouts: dict[str, Any], is_new: bool) -> Plan:
     count = math.prod([axis.size for axis in batch])
 
     dtypes = [layouts.get(name, layouts["y"])[2] for name in Operands._fields]
-    method: Method = "packed"
-    if rows <= MAX_FEW_ROWS and not options.get("packs"):
-        contiguous = dtypes[1].itemsize
-        method = (
-            "inner_products" if weight[-1] == contiguous else "row_combinations" if weight[-2] == contiguous else method
-        )
+    method: Method = "packed" if options.get("packs") else _method(rows, weight, dtypes[1].itemsize)
     x_storage, weight_storage, bias_storage, y_storage = map(_storage, dtypes)
     y_storage = y_storage._replace(has_short_nans=all(each.name == "bfloat16" for each in dtypes))
     bits = 64 if any(each.itemsize == 8 for each in dtypes) else 32
@@ -81,6 +77,12 @@ def _strides(layout: Any, is_transposed: int) -> list[int]:
     shape, strides, _ = layout
     own = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
     return [*own[:-2], own[-1], own[-2]] if is_transposed else own
+
+
+def _method(rows: int, weight_strides: list[int], itemsize: int) -> Method:
+    if weight_strides[-1] == itemsize and rows <= MAX_FEW_ROWS:
+        return "inner_products"
+    return "row_combinations" if weight_strides[-2] == itemsize and rows <= MAX_COMBINATIONS else "packed"
 
 
 def _storage(dtype: Any) -> Storage:

@@ -130,13 +130,14 @@ def store_tile(builder: Builder, tile: Value, c: Value, sums: Value, accumulates
 def store_lane_sums(builder: Builder, tile: Value, c: Value, sums: Value, accumulates: Value) -> None:
     """Write the sum of each accumulator's lanes to the matrix `c`, or add it. Every shape of tile adds in one order."""
     shape, vectors, pieces = tile.type.held, cgutils.unpack_tuple(builder, sums.ir), []
+    vectors += vectors[: -len(vectors) % QUAD]  # The sums of these fillers are dropped.
     for at in range(0, len(vectors), QUAD):
         first, second = (_fold(builder, vectors[pair], vectors[pair + 1], 1) for pair in (at, at + 2))
         totals = _fold(builder, first, second, 2)
         while totals.type.count > QUAD:
             totals = builder.fadd(*unbundled(builder, totals, 2))
         pieces += unbundled(builder, totals, max(1, QUAD // shape.columns))
-    _write(builder, shape, c, pieces, accumulates)
+    _write(builder, shape, c, pieces[: shape.rows], accumulates)
 
 
 @intrinsic
@@ -236,7 +237,7 @@ def _load(builder: Builder, shape: Tile, start: Any, index: Any, count: Value) -
 def _widened(builder: Builder, shape: Tile, bits: Any) -> Any:
     """On AVX2, bfloat16 usually takes two instructions. One shuffle will do if a register is free for its pattern."""
     is_bfloat = shape.storage == Storage("bfloat16", 2) and (shape.lanes.target.name, shape.lanes.bits) == ("avx2", 32)
-    if not is_bfloat or shape.rows * shape.columns > 8:
+    if not is_bfloat or shape.rows * shape.columns + min(shape.rows, shape.columns) > 14:
         return decode(builder, shape.lanes, shape.storage, bits)
     vector, zero = ir.VectorType(BYTE, 32), -128
     twice = builder.bitcast(tiled(builder, builder.bitcast(bits, ir.VectorType(WORD, 2)), 4), vector)
