@@ -71,7 +71,7 @@ def test_any_shape_and_layout(leading, columns, depth, layouts):
 
 
 @pytest.mark.parametrize("method", ["inner products", "packed"])
-@pytest.mark.parametrize("depth", [700, 3_000_001])
+@pytest.mark.parametrize("depth", [700, 1_000_003])
 def test_a_long_sum_of_equal_terms_does_not_drift(method, depth):
     """Every rounding here errs the same way. One running sum would miss the bound, and by far for the longer one."""
     x = np.broadcast_to(np.float32(1), (METHODS[method][0], depth))

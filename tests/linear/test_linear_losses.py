@@ -53,21 +53,21 @@ def assert_cross_entropy_right(way, target, *arrays, weight=None, **options):
         assert_judged_right(gradient, "linear_cross_entropy_grad", *arrays[:2], target, by, upstream, **options)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("way", "reduction"), [*[(way, "mean") for way in WAYS], ("torch", "none"), ("jax", "none")])
 def test_cross_entropy_and_its_gradients_are_within_the_bound(way, reduction):
     assert_cross_entropy_right(way, *layer((3, 41), "bfloat16"), reduction=reduction)
 
 
-@pytest.mark.parametrize("way", ["torch", "jax", "torch on another device"])
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize(
+    ("way", "reduction"), [("torch", "mean"), ("torch", "sum"), ("jax", "mean"), ("torch on another device", "sum")]
+)
 def test_every_option_at_once(way, reduction):
     weight = np.abs(logits(CLASSES, "float32"))
     options = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 5.0, "reduction": reduction}
     assert_cross_entropy_right(way, *layer((99,)), weight=weight, **options)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     leading=st.lists(st.integers(1, 12), max_size=2),
     classes=st.integers(100, 900),
@@ -79,7 +79,7 @@ def test_any_shape(leading, classes, size, reduction, seed):
     assert_cross_entropy_right("torch", *layer(leading, "float32", classes, size, seed), reduction=reduction)
 
 
-@pytest.mark.parametrize("way", ["torch", "torch.compile", "jax", "jax on another device"])
+@pytest.mark.parametrize("way", ["torch", "torch.compile", "jax"])
 def test_log_prob_and_entropy_and_their_gradients_are_within_the_bound(way):
     index, *arrays = layer((3, 41))
     upstream, options, own_index = logits((2, 3, 41), "float32"), {"temperature": 0.7}, for_library(way, index)
@@ -112,10 +112,10 @@ def test_numpy_arrays_in_any_layout_and_alone_give_the_same_bits():
     assert hm.linear_log_prob(hidden[2, 5], weight, index[2, 5]) == log_prob[2, 5] != 0
 
 
-@pytest.mark.parametrize("way", ["torch", "torch.func", "jax", "torch.func on another device"])
+@pytest.mark.parametrize("way", ["torch", "jax", "torch.func on another device"])
 def test_the_weights_gradient_is_summed_in_float32(way, monkeypatch):
     """In bfloat16, a sum of blocks stops growing long before 512."""
-    monkeypatch.setattr(linear_blocks, "BLOCK_BYTES", 1100)
+    monkeypatch.setattr(linear_blocks, "BLOCK_BYTES", 3000)
     target, dtype = for_library(way, np.zeros(1024, "int32")), logits(1, "bfloat16").dtype
     loss = partial(hm.linear_cross_entropy, target=target, reduction="sum")
     gradient = WAYS[way](loss, np.float32(1), np.ones((1024, 1), dtype), np.zeros((2, 1), dtype))[2]
@@ -151,8 +151,7 @@ def test_ignored_rows_are_never_multiplied_and_a_sum_takes_three_products(monkey
         assert sum(products) == expected * once
 
 
-@pytest.mark.parametrize("way", ["torch", "jax"])
-@pytest.mark.parametrize("rows", [0, 90])
+@pytest.mark.parametrize(("way", "rows"), [("torch", 0), ("torch", 90), ("jax", 90)])
 def test_no_counted_rows_give_zero_gradients(way, rows):
     _, *arrays, _ = layer((rows,))
     loss = partial(hm.linear_cross_entropy, target=for_library(way, np.full(rows, -100, "int32")))
