@@ -32,7 +32,7 @@ class Operand(NamedTuple):
     wide: bool = False
     """For a result: whether it is at least float32, whatever the request's format."""
     kept_for: str | None = None
-    """Autograd computes this statistic, or saves this input of a gradient op, only if that input wants a gradient."""
+    """Names a forward input. Autograd computes or saves this operand only if that input needs a gradient."""
     classes_of: tuple[str, int] | None = None
     """For an index: the input and the axis that it counts along, if not the first input's rows."""
 
@@ -51,7 +51,8 @@ class Op:
     formula: Formula
     """It runs on devices with no kernel, and is differentiated wherever `gradient` does not serve."""
     kernel: str | Formula | None
-    """Either "file.Class" in each back end's `kernels` folder, or a function that calls other ops' kernels."""
+    """Either "file.Class" in each back end's `kernels` folder, or a function that calls other ops' kernels.
+    None if the op has a `planner`."""
     statistics: tuple[Operand, ...] = ()
     """Further results, which have no derivative. They are mostly kept for the gradient op."""
     scalars: tuple[str, ...] = ()
@@ -66,7 +67,7 @@ class Op:
     options: tuple[str, ...] = ()
     """The names of its ints and booleans, which compiled programs hold as constants."""
     planner: str | None = None
-    """For an op with CPU loops of its own, "module:function" of its `make_plan`, which may give None for the formula.
+    """For an op with CPU loops of its own, "module:function" of its `make_plan`. If that gives None, the formula runs.
     Such an op has no `kernel`, and runs its formula on a GPU."""
     result_shapes: "Callable[[Request, dict[str, Shape]], dict[str, Shape]] | None" = None
     """For an op whose operands do not all broadcast to one shape, such as a matrix product. Its public function checks
@@ -76,7 +77,7 @@ class Op:
     has_sums: bool = True
     """False if it sums nothing, because its inputs already hold each row's statistics."""
     reuses_terms: bool = False
-    """Whether its result needs the exponentials of its sum again, so that a back end may keep them."""
+    """Whether the last pass needs the exponentials that were summed, so that a back end may store and reuse them."""
 
     def __repr__(self) -> str:
         return self.name
@@ -124,7 +125,7 @@ class Request(NamedTuple):
         return Request(op, self.axes, results, dtype, used, self.needs_float64, self.keepdims, self.batch_axes, options)
 
     def keeping_for(self, inputs: Collection[str]) -> "Request":
-        """With the statistics that are kept for these inputs' gradients, after the other results."""
+        """This request, with the statistics that these inputs' gradients need appended to its results."""
         kept = [each.name for each in self.op.statistics if each.kept_for in inputs and each.name not in self.results]
         return self._replace(results=(*self.results, *kept)) if kept else self
 

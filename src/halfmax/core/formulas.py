@@ -88,11 +88,11 @@ class Rows:
         """The format of the arithmetic."""
 
     def uses(self, scalar: str) -> bool:
-        """Under JAX the scalars are traced, so a formula may branch on this but not on their values."""
+        """Whether a scalar differs from its default. Branch on this and not on the value, which JAX traces."""
         return scalar in self.request.scalars_used
 
     def temperature(self) -> Any:
-        """Kept within the arithmetic's range, which matters only on a device without float64."""
+        """The temperature, clamped to the compute format's range. That matters only on a device without float64."""
         value, limits = self.scalars.temperature, self.xp.finfo(self.dtype)
         least, most = 2 * float(limits.tiny), float(limits.max)
         if hasattr(value, "dtype"):
@@ -113,7 +113,7 @@ class Rows:
         return self.framework.sum(self.masked(terms, 0.0), self.request.axes)
 
     def max(self, values: Any) -> Any:
-        """A constant to every derivative. It is -inf for a row with no elements."""
+        """Each row's maximum, with the gradient stopped. It is -inf for a row with no elements."""
         values = self.framework.stop_gradient(values)
         if 0 in self.shape:
             return self.sum(values) - math.inf

@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Axis(NamedTuple):
     size: int
     strides: tuple[int, ...]
-    """By operand."""
+    """One stride for each operand."""
 
 
 def innermost_first(strides: Sequence[int]) -> list[int]:

@@ -52,5 +52,5 @@ def map_rows(
 
 
 def block_size(count: int, most: int) -> int:
-    """The size of about equal blocks."""
+    """The block size that splits `count` rows about equally into the fewest blocks of at most `most`."""
     return ceil_div(count, ceil_div(count, most)) if count else 1

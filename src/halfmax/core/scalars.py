@@ -19,7 +19,7 @@ ROW_TEMPERATURE_LIMIT = 2.0**100
 """In float32 arithmetic, the temperature of a single row is held within this factor of 1."""
 
 NEAR_ZERO = 10.0
-"""A row whose maximum is within this many steps of 0 needs no offset. Farther out, every element that matters is
+"""If |row max| is within this many `Rates.step`, no offset is subtracted before exp. Otherwise all x that matter are
 within a factor of 2 of the offset, so subtracting the offset is exact."""
 
 

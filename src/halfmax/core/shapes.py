@@ -87,7 +87,7 @@ def aligned_result_shape(request: Request, name: str, shape: Shape) -> Shape:
 
 
 def result_shapes(request: Request, input_shapes: Sequence[Shape | None]) -> dict[str, Shape]:
-    """By name, aligned."""
+    """The aligned shape of each requested result, by name."""
     op = request.op
     if op.result_shapes is None:
         full = full_shape(op, input_shapes, request.axes)

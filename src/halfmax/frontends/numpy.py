@@ -64,7 +64,7 @@ def apply(
     keepdims: bool = False,
     options: tuple[int, ...] = (),
 ) -> Sequence[Any]:
-    """On small arrays this function is most of the time, so the checks and the plan are cached by layout."""
+    """On small arrays this function's overhead dominates, so the checks and the plan are cached by layout."""
     if type(axis) is not int and axis is not None:
         axis = plain_axis(axis)
     if dtype is not None:
@@ -151,7 +151,7 @@ def _checked_launcher(
 
 
 _planned = lru_cache(maxsize=4096)(plan_for_cpu)
-"""Apart from the launchers, since a new temperature needs a new launcher but no new plan."""
+"""Plans are cached separately from launchers, since a new temperature needs a new launcher but no new plan."""
 
 
 @lru_cache(maxsize=4096)
@@ -186,7 +186,7 @@ def _launcher(request: Request, scalars: Scalars, layouts: Any, out_layout: Any)
 
 
 def _run(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Array | None = None) -> list[Array]:
-    """Launch a call that an op makes to another, and which so needs no checks."""
+    """Launch a call from one op to another. Its arguments have already been checked."""
     arrays = [None if each is None else np.asarray(each) for each in inputs]
     return _launcher(request, scalars, _layouts(arrays), None if out is None else _layout_of_out(out))(arrays, out)
 

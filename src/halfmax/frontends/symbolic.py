@@ -13,7 +13,7 @@ def traceable(function: Function) -> Function:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # A proxy is no array, so the function refuses it. Looking for one only then costs other calls nothing.
+        # The function raises on a Proxy. Looking for one only after an exception keeps ordinary calls fast.
         try:
             return function(*args, **kwargs)
         except Exception:

@@ -123,7 +123,7 @@ def as_problem(arrays: Mapping[str, Any], shape: Any, options: Options, broadcas
 
 @lru_cache(maxsize=256)
 def _checked_shapes(shapes: tuple[tuple[str, Shape], ...], image: Shape | None) -> tuple[Shape, dict[str, Shape]]:
-    """The leading axes, and those that follow them in each argument. Cached, since a fit repeats its shapes."""
+    """The broadcast batch shape, and each argument's shape for one image. Cached, since a fit repeats its shapes."""
     own = _own_shapes(dict(shapes), image)
     return _leading_shape(dict(shapes)), own
 

@@ -13,7 +13,7 @@ from halfmax.core import shapes
 from halfmax.core.formulas import Rows
 
 MAX_SCORES, MAX_SCORES_ON_GPU = 1 << 18, 1 << 24
-"""A CPU wants a block in its cache, and a GPU wants few launches. JAX's loop is compiled, so it takes the first."""
+"""Scores in a block: few enough for a CPU's cache, or many to save GPU launches. JAX's compiled loop uses the first."""
 MIN_QUERIES = 64
 
 Arrays: TypeAlias = dict[str, Any]
@@ -22,7 +22,7 @@ Results: TypeAlias = tuple[Arrays, Arrays]
 
 
 def forward(rows: Rows, query: Any, key: Any, value: Any, where: Any, bias: Any, in_blocks: bool = True) -> Arrays:
-    """An exported graph has no loop, and its lengths may vary, so there it is not `in_blocks`."""
+    """`in_blocks=False` takes all queries at once, for an exported graph, which has no loop and dynamic lengths."""
     call, xp = _Call(rows, query, key, value, where, bias), rows.xp
     is_bad = rows.framework.cast(~xp.isfinite(value), rows.dtype)
 

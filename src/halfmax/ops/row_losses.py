@@ -185,7 +185,7 @@ ROW_LOSSES_GRADIENT = declare(
             *per_row("row_max", "rest"),
             *per_row("mean_depth", "mass", "mass_below", optional=True),
             *per_row("dlog_prob", "dentropy", "dcross", "dlogsumexp", optional=True, linear=True),
-            # The gradient is multiplied by it last, so that upstream gradients beyond the format's range can be passed.
+            # `gain` multiplies the result last, so an upstream gradient that would overflow can be divided by it.
             *per_row("gain", optional=True),
         ),
         outputs=(Operand("dlogits"),),

@@ -76,7 +76,7 @@ def _cut(rows: Rows, x: Any, order: Any, settings: dict[str, Any], weights: Any)
         if rows.request.option("keep_ties"):
             last = xp.clip(_count(rows, ranked >= take(ranked, last, axis)) - 1, 0, classes - 1)
     if "top_p" in settings:
-        # A mass that exceeds a little less than top_p is one that reaches it.
+        # `_quantile` tests mass > u, and top-p needs mass >= top_p, so u is set just below top_p.
         top_p, kept = settings["top_p"], xp.where(positions <= last, weights(ranked), 0.0)
         reached = xp.clip(_quantile(rows, kept, [top_p * (1 - 2.0**-23)]), 0, classes - 1)
         last = xp.where(top_p < 1, reached, last)

@@ -166,12 +166,12 @@ def normalised(rows: Rows, x: Any, bias: Any = None, allow_empty: bool = False) 
     is_allowed = is_empty if allow_empty else rows.sum(xp.ones_like(x)) == 0
     # log1p(exp(inf)) is inf, with the NaN derivative that the kernels give for a row with +inf.
     infinity = xp.log1p(xp.exp(rows.sum(xp.where(x == math.inf, x, 0.0))))
-    # As a factor, NaN reaches every derivative of an invalid row too. It is computed, since XLA's exp miscompiles a
+    # Multiplying an invalid row by NaN makes its derivatives NaN too. It is computed, since XLA's exp miscompiles a
     # constant NaN.
     x = x * xp.where(is_allowed, 1.0, 1 + (row_max - row_max))
     shift = xp.where(is_empty, 0.0, row_max)
 
-    # A class with over half of the probability is itself the shift, and its own gap the constant 0. Its gradient is
+    # If a class has p > 1/2, the shift is its logit (not detached), and its x - shift the constant 0. Its gradient is
     # then minus the sum of the others', and not a difference of two nearly equal terms.
     total = rows.sum(xp.exp((rows.framework.stop_gradient(x) / 2 - shift / 2) / (temperature / 2)))
     has_winner = ~is_empty & (total < 2)
@@ -214,7 +214,7 @@ def _log_softmax_backward(rows: Rows, y: Any, dy: Any, where: Any) -> dict[str, 
 
 
 def _softmax_gradient(rows: Rows, y: Any, dy: Any, where: Any) -> dict[str, Any]:
-    """A constant added to dy changes nothing, so the winner's dy is subtracted from all. Then nothing cancels there."""
+    """Subtracts the dominant class's dy from every dy. That leaves the gradient the same, but avoids cancellation."""
     xp, dy = rows.xp, rows.read(dy)
     is_winner = rows.read(y) > 0.6  # Not 0.5, which two rounded probabilities could both exceed.
     centred = xp.where(is_winner, 0.0, dy - rows.sum(xp.where(is_winner, dy, 0.0)))
@@ -250,7 +250,7 @@ SOFTMAX = declare(
     )
 )
 
-# It starts again from x, since the exp of a log-probability that was rounded to bfloat16 can be 6% off.
+# This op recomputes p from x, since the exp of a log-probability that was rounded to bfloat16 can be 6% off.
 LOG_SOFTMAX_GRADIENT = declare(
     Op(
         "log_softmax_gradient",

@@ -79,7 +79,7 @@ def choose_variant(target: Target, request: Request, layouts: dict[str, Layout])
     most_terms = geometry.block
     if geometry.tiling == "rows":
         most_terms = min(geometry.block * scratch.MAX_PARTS, scratch.KEPT_BYTES // itemsize)
-    # Where lanes are rows, pairing would also reorder the per-row operands.
+    # `Storage.is_paired` permutes the lanes. Where lanes are rows, they would no longer match the per-row operands.
     can_pair = geometry.tiling == "rows" or (geometry.tiling == "columns" and len(names) == PER_ROW)
     is_paired = can_pair and itemsize == 4 and layouts[names[lead]][2].type.__name__ == "bfloat16"
     variant = Variant(

@@ -36,7 +36,7 @@ MAX_PLAIN_STEPS, MAX_CHAIN = 96, 64
 """The most terms that an inner product adds up in a lane, and a packed product in a register, before it starts a new
 sum. That limits how often a term is rounded."""
 UNROLLED_BYTES = 128
-"""An unrolled loop reads this much of `b` for each move of the prefetch cursor. Few rows are shorter."""
+"""Bytes of `b` that an unrolled loop reads for each move of the prefetch cursor. Few rows of `b` are shorter."""
 
 
 class Matrix(NamedTuple):
@@ -322,7 +322,7 @@ def _packed_tile(products: Products, tile: Tile, job: _Job) -> None:
 
 @kernel
 def _full_packed_tile(products: Products, tile: Tile, job: _Job) -> None:
-    """The same, unrolled. Twelve stores in a row would stall the multiplications, so the upper half finishes first."""
+    """A full tile, unrolled. Its upper half finishes first, as 12 consecutive stores would stall the multiplies."""
     at, accumulates = 0, job.accumulates
     while True:
         sums, end = zero_tile(tile), min(at + products.chain, job.depth)

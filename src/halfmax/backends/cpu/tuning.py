@@ -33,7 +33,7 @@ def divide(variant: Variant, geometry: Geometry) -> tuple[Sizes, Workload]:
     threads = max(1, outer * rows * row_bytes // BYTES_PER_THREAD)
     blocks_at_once = 1
     if geometry.is_split:
-        # A folded tile's lanes are laid out by its number of vectors, so that must be the same for every tile: one.
+        # A folded tile's lane order depends on how many vectors it has. All tiles must agree, so each gets one.
         vectors = 4 if geometry.fold.size == 1 else 1
         tile_rows, blocks_at_once = 1, BLOCKS_AT_ONCE if geometry.tiling == "rows" else vectors * variant.width
     elif geometry.tiling == "rows":

@@ -68,7 +68,7 @@ class RegisterCost(NamedTuple):
     """The registers that an op needs for each element, where 16-bit softmax needs 1."""
 
     held: int
-    """While an element waits for its row's sums, doubled if those are many. 0 for an op in which none waits."""
+    """Held for an element until its row's sums are known, doubled if there are many sums. 0 if nothing is held."""
     working: int
     """While it is being computed on."""
     has_finish: bool

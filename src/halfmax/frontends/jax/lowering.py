@@ -26,7 +26,7 @@ FFI_TARGET = "halfmax_rows"
 
 
 def _scatter(array: Any, index: Any, values: Any, axis: int) -> Any:
-    """As the transpose of a gather, since `put_along_axis` refuses explicitly sharded arrays."""
+    """Scatter-add, written as the VJP of a gather, since `put_along_axis` refuses explicitly sharded arrays."""
     return array + jax.vjp(lambda each: jnp.take_along_axis(each, index, axis), array)[1](values)[0]
 
 

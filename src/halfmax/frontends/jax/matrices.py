@@ -13,7 +13,7 @@ from halfmax.core.matrices import Matrices, Step, block_size
 from halfmax.frontends.jax.meshes import replicated, varying_alike
 
 MAX_SKIPPING_ROWS = 256
-"""A compiled loop's blocks have one size, so unwanted rows may pad its last one. This limits what they cost."""
+"""The largest block when rows are skipped. A compiled loop pads its last block to full size, which wastes work."""
 
 
 def matmul(a: Any, b: Any, dtype: Any = None) -> Any:

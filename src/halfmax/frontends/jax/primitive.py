@@ -44,7 +44,7 @@ def _abstract(*operands: Any, request: Request, given: tuple[bool, ...]) -> list
     named = {operand.name: (operand, each) for operand, each in zip(op.inputs, inputs, strict=True) if each is not None}
     sharding = max((each.sharding for _, each in named.values()), key=lambda each: not each.mesh.empty)
     for name, shape in shapes.result_shapes(request, shapes.shapes_of(inputs)).items():
-        # A result is explicitly sharded along an axis as an input of the same size there is.
+        # On each axis, the result takes the explicit sharding of an input that has the same size on that axis.
         spec: list[Any] = [None] * len(shape)
         for operand, each in (
             named.values() if op.result_shapes is None else [named[op.result(name).like or op.inputs[0].name]]
@@ -129,7 +129,7 @@ _FORWARD_OF: dict[Op, Op] = {}
 
 @cache
 def _tangent_op(forward: Op, by: tuple[str, ...]) -> Op:
-    """The op from changes in these inputs to the changes in the outputs. It takes what the gradient op saves."""
+    """The JVP as an op: it takes the gradient op's saved arrays and the tangents of the inputs named in `by`."""
     gradient: Any = forward.gradient
     names = tuple(["d" + name for name in by])
 
@@ -140,7 +140,7 @@ def _tangent_op(forward: Op, by: tuple[str, ...]) -> Op:
             values = gradient.formula(Rows(FRAMEWORK, request, rows.scalars, arguments, None), **arguments)
             return [values[name] for name in names]
 
-        # The gradient is linear in its upstreams, so its derivative at any point is its transpose.
+        # The gradient op is linear in the upstream gradients, so its VJP at any point, here 0, is its transpose.
         result_shapes = shapes.result_shapes(rows.request, shapes.shapes_of(list(inputs.values())))
         zeros = {name: jnp.zeros_like(inputs[names[0]], rows.dtype, shape) for name, shape in result_shapes.items()}
         values, transpose = jax.vjp(gradient_formula, zeros)
@@ -149,7 +149,7 @@ def _tangent_op(forward: Op, by: tuple[str, ...]) -> Op:
         )[0]
 
     def result_shapes(request: Request, input_shapes: dict[str, Shape]) -> dict[str, Shape]:
-        # Under vmap the changes may be the only inputs that have the batch axis.
+        # Under vmap the tangents may be the only inputs that have the batch axis.
         given = input_shapes | {
             name: tuple(map(max, input_shapes["d" + name], input_shapes.get(name, input_shapes["d" + name])))
             for name in by

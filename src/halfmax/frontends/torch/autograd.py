@@ -59,33 +59,33 @@ def wants_gradient(tensors: Sequence[Any]) -> bool:
 
 
 def _functions_fail() -> bool:
-    """Where an autograd.Function raises or, as under nested forward modes, silently has a zero derivative."""
+    """Whether an autograd.Function would raise now or, as under nested forward AD, silently give a zero derivative."""
     if private.is_in_forward_mode():
         return True
     return private.are_transforms_active() and (torch.compiler.is_compiling() or private.is_functionalizing())
 
 
 def _with_derivatives_of_the_formula(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
-    """The kernel gives each value. The formula, less its own value, adds 0 to that and derivatives of every order."""
+    """kernel + (formula - formula.detach()): the kernel's values, with the formula's derivatives of every order."""
     values = operators.compute(request, scalars, [None if each is None else each.detach() for each in inputs])
     results = []
     for value, formula in zip(values, launch.by_formula(request, scalars, inputs), strict=True):
         if not value.is_floating_point():
             results.append(value)
             continue
-        # inf - inf is not 0, so a result that is not finite on both sides is the formula's own.
+        # inf - inf is NaN. So where the formula is not finite, take the kernel's value if finite, else the formula's.
         special = torch.where(value.isfinite(), value, formula)
         results.append(torch.where(formula.isfinite(), value + (formula - formula.detach()), special))
     return results
 
 
 class Call:
-    """Not a tuple, which the transforms would take apart."""
+    """A call's non-tensor arguments. It is not a tuple, since `torch.func` would flatten that as a pytree."""
 
     def __init__(self, request: Request, scalars: Scalars, launcher: Any = None) -> None:
         self.request, self.scalars, self.launcher = request, scalars, launcher
         self.savings: dict[Any, Any] = {}
-        """By `needs_input_grad`. A `Call` with a launcher is reused for all inputs with the same layouts."""
+        """What to save for backward, by `needs_input_grad`. A `Call` with a launcher is reused for equal layouts."""
 
 
 def _save(ctx: Any, call: Call, inputs: Sequence[Any], results: Sequence[Tensor], needs: Any = None) -> None:
@@ -100,16 +100,16 @@ def _save(ctx: Any, call: Call, inputs: Sequence[Any], results: Sequence[Tensor]
 
 
 def _wanted(request: Request, needs: tuple[bool, ...] | None) -> list[str]:
-    """The inputs that want a gradient, by `needs_input_grad`. Without that, any may."""
+    """The names of the inputs that need a gradient. `needs` is `needs_input_grad`, or None for all inputs."""
     return [each.name for place, each in enumerate(request.op.inputs, 1) if needs is None or needs[place]]
 
 
 class _Saving(NamedTuple):
     names: list[str]
     places: list[int]
-    """Of the saved tensors, among the inputs and then the results."""
+    """The indices of the saved tensors in (*inputs, *results)."""
     statistics: list[int]
-    """Their places among the results."""
+    """The indices of the statistics among the results."""
     by_kernel: list[str]
     """The inputs whose gradients the gradient op gives."""
 

@@ -15,7 +15,7 @@ _DTYPES = frozenset(getattr(torch, name) for name in FORMAT_NAMES)
 
 
 def as_floats(values: Any, argument: str, first: Any) -> Tensor:
-    # What has no float format of its own gets PyTorch's default, but is not narrowed beside float64.
+    # Lists, plain numbers and integer tensors get PyTorch's default dtype, or float64 if `first` is float64.
     if not isinstance(values, Tensor):
         array = arguments.real_array(values, argument)
         dtype = getattr(torch, format_name(array.dtype, argument)) if array is values else _default_dtype(first)

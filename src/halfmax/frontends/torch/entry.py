@@ -30,7 +30,7 @@ def apply(
         axis = plain_axis(axis)
     if dtype is not None:
         dtype = format_name(dtype, "dtype")
-    # A shortcut for the usual call, which on small tensors is otherwise most of the time.
+    # A fast path for plain CPU tensors. On small ones, the general path's overhead would dominate.
     layouts = private.plain_cpu_layouts(inputs) if out is None else None
     call = layouts and _plain_call(op, layouts, axis, scalars, results, dtype, keepdims, options)
     if call:

@@ -43,7 +43,7 @@ def by_vendor(inputs: Sequence[Any], scalars: Scalars, options: tuple[int, ...])
 
 
 def has_fused_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool, is_grouped: bool) -> bool:
-    """Without one, PyTorch would form the whole score matrix."""
+    """Whether PyTorch can use flash or memory-efficient attention. Otherwise it forms the whole score matrix."""
     cuda = torch.backends.cuda
     call = cuda.SDPAParams(query, key, value, mask, 0.0, is_causal, is_grouped)
     return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
@@ -60,7 +60,7 @@ def fused_gradients(
         return None
     if not (query.numel() and key.numel() and dy.numel()):
         return None
-    # It takes each probability as exp(score - logsumexp), so a huge bias on a whole row would swallow log(sum).
+    # PyTorch recomputes p = exp(score - logsumexp). If a row's maximum is huge, max + log(sum) has lost log(sum).
     if not saved["logsumexp"].abs().max() < MAX_LOGSUMEXP:
         return None
 

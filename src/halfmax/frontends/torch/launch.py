@@ -81,7 +81,7 @@ def by_kernel(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Te
 
 
 def unchecked(request: Request, scalars: Scalars, inputs: Sequence[Any], out: Tensor | None = None) -> list[Tensor]:
-    """Any input that overlaps `out` must coincide with it."""
+    """`by_kernel` without the check of class indices. Any input that overlaps `out` must coincide with it."""
     if callable(request.op.kernel):
         return formulas.evaluate(FRAMEWORK, request, scalars, inputs, unchecked)
     if any([each is not None and each.is_cuda for each in inputs]):
@@ -128,7 +128,7 @@ def _allocator(shape: Any, byte_strides: tuple[int, ...], dtype: Any) -> Callabl
 
 @lru_cache(maxsize=4096)
 def _cpu_launcher(request: Request, scalars: Scalars, layouts: tuple[Any, ...], out_layout: Any) -> Launcher:
-    """Apart from the plans, since a new temperature needs a new launcher but no new plan."""
+    """Cached separately from the plans, since a new temperature needs a new launcher but no new plan."""
     plan, allocators = _cpu_plan(request, layouts, out_layout)
     packed_scalars = pack_scalars(scalars)
 

@@ -27,7 +27,7 @@ def matmul(a: Tensor, b: Tensor, dtype: Any = None) -> Tensor:
 
 
 def _suits_tensor_cores(a: Tensor, b: Tensor, dtype: Any) -> bool:
-    """`mm` with a float32 result never sums in 16 bits, as it otherwise may. That form has no derivative."""
+    """Whether to use `mm` on 16-bit inputs with a float32 result, which always sums in float32 but has no autograd."""
     return (
         a.is_cuda
         and a.dtype == b.dtype

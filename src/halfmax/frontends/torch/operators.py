@@ -25,7 +25,7 @@ def schema(op: Op) -> str:
 
 
 def returns_list(op: Op) -> bool:
-    """A row op's gradient is one result a call, not a list, which `torch.autograd.functional` could not batch."""
+    """False for a row op's gradient, which returns one tensor: `torch.autograd.functional` cannot batch a list."""
     gives_one = op.result_shapes is None and any([each.linear for each in op.inputs])
     return len(op.outputs + op.statistics) > 1 and not gives_one
 
@@ -75,7 +75,7 @@ def compute(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[T
 
 
 def kernel(request: Request, scalars: Scalars, inputs: Sequence[Any]) -> list[Tensor]:
-    """Compilers rely on the layouts that `fake` promises, which a result of PyTorch's own operations may lack."""
+    """Run the op, and copy any result whose strides differ from those of `fake`, since compilers rely on them."""
     has_kernels = launch.has_kernels(inputs[0])
     values = (launch.by_kernel if has_kernels else launch.by_formula)(request, scalars, inputs)
     if has_kernels and not callable(request.op.kernel):

@@ -55,7 +55,7 @@ def plain_cpu_layouts(inputs: Sequence[Any]) -> tuple[Any, ...] | None:
 
 
 def is_in_forward_mode() -> bool:
-    """Without the private name, every call is taken to be, and so gets its derivatives from the formula."""
+    """Whether forward-mode AD is active. True if PyTorch lacks the private name, so that the formula is used."""
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
@@ -76,7 +76,7 @@ def below_autograd() -> Any:
 
 
 def unregister(library: Any) -> None:
-    with contextlib.suppress(AttributeError):  # Then it goes when the library is collected.
+    with contextlib.suppress(AttributeError):  # Without `_destroy`, garbage collection unregisters it.
         library._destroy()
 
 

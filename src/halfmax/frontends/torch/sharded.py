@@ -215,7 +215,7 @@ def _merged(scalars: Scalars, shards: Shards, everyones: dict[str, Tensor], is_f
     half_log_shares = half_gaps + (rests.log1p() - log_sum) / 2  # Of each rank's share of the probability.
 
     def over_ranks(terms: Tensor, where_all_masked: Any) -> Tensor:
-        """A shard of nothing but -inf has NaN results of its own."""
+        """Sum over the ranks. A shard that is all -inf has NaN terms, which `where_all_masked` replaces."""
         return torch.where(maxima == -math.inf, where_all_masked, terms).sum(0) + 0 * log_sum
 
     merged = {"row_max": row_max, "rest": rest, "logsumexp": row_max / temperature + log_sum}

@@ -20,7 +20,7 @@ class Config(MathConfig):
         if variant.compute_bits == 32:
             self.exp2_coefficients = EXP2_MEDIUM  # type: ignore[assignment]
         self.bundle = lanes._replace(vectors=2)  # With four, the exponential's constants do not fit in registers.
-        # A chain is how many products are added up in a register. Longer ones would round too often for the bound.
+        # `chain` is how many products one accumulator sums. With more, the rounding error would exceed the bound.
         self.key = Products(lanes, variant.key, chain=64 if is_narrow else 32)
         self.value = Products(lanes, variant.value, chain=64 if is_narrow else 16)
         self.query = variant.query

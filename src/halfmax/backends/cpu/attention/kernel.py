@@ -53,7 +53,7 @@ def work(constants: Config, task_address: int) -> None:
 
 @subroutine
 def _attend(config: Config, args: Args, unit: Unit) -> bool:
-    """A whole unit on one thread. Returns what `write_results` does."""
+    """Compute a whole unit on one thread. Returns False if a row's sums are not finite: see `write_results`."""
     totals, errors = _totals_and_errors(args)
     summaries, blocks = summaries_at(args, args.scratch + args.offsets.summaries), 0
     for start in range(unit.first_key & -BLOCK, unit.end_key, BLOCK):

@@ -14,7 +14,7 @@ PACKED_TILE_ROWS = 12
 """With more, they are first packed into scratch, and this many rows pass over them at a time."""
 MAX_UNIT_ROWS = 264
 SHIFT_VECTORS = 4
-"""The size of an `ExpShift`."""
+"""The number of vectors in an `ExpShift`."""
 MAX_PANEL_BYTES = 256
 """Rows in scratch are padded to a multiple of this, since the products write whole panels."""
 
@@ -60,7 +60,7 @@ class Sizes(NamedTuple):
     """The number of axes from the key heads outwards. Their sizes follow the strides."""
     causal: int
     window: int
-    """The number of keys, if the call has none."""
+    """The sliding window's length, or the number of keys if the call has no window."""
     has_where: int
     has_bias: int
     has_statistics: int

@@ -41,7 +41,7 @@ def find_spans(config: Config, args: Args, rows: int, block_start: int) -> Span:
 
 @kernel
 def union_of_spans(config: Config, args: Args, first_row: int, rows: int) -> Span:
-    """It starts at a whole bundle and chain, so that the order of a row's sums does not depend on the other rows."""
+    """Its start is rounded down to `config.alignment`, so that a row's order of summation ignores the other rows."""
     start, end = BLOCK, 0
     for row in range(first_row, first_row + rows):
         own = span_of(args, row)
@@ -76,7 +76,7 @@ def apply_masks(config: Config, args: Args, row: int, block_start: int, span: Sp
 
 @kernel
 def _write(scores: Stream, at: int, values: Vec) -> None:
-    """LLVM would turn a plain `store` of a choice into a masked store, which is slow on AMD's cores."""
+    """LLVM would turn a plain `store` of a select into a masked store, which is slow on AMD's cores."""
     store_record(scores, at, 0, values)
 
 

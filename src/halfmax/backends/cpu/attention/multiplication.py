@@ -105,7 +105,7 @@ def _ahead(products: Products, matrix: Matrix, size: int) -> Upcoming:
 
 @kernel
 def _key_panels(config: Config, args: Args, key: int) -> Matrix:
-    """From this key on. A panel has room for whole vectors of the head, and a line more to spread the cache sets."""
+    """The packed keys from `key` on. The head size is padded to whole vectors, plus 1 to avoid cache set conflicts."""
     lines = -(-args.sizes.size // config.width) * config.width + 1
     panels = Matrix(args.scratch + args.offsets.key_panels, lines * config.key.panel * config.itemsize)
     return below(panels, key // config.key.panel)

@@ -95,7 +95,7 @@ def _variant(dtypes: tuple[Any, ...], needs_float64: bool) -> Variant:
 
 @lru_cache(maxsize=256)
 def _unit_rows(rows: int, outer: int) -> int:
-    """As many as the cache holds, or fewer if the threads need more units; and about the same in each unit."""
+    """Rows in each of about equal units: as many as the cache holds, or fewer if the threads need more units."""
     wanted = min(ceil_div(UNITS_PER_THREAD * usable_cores(), outer), rows // MIN_UNIT_ROWS)
     count = max(ceil_div(rows, MAX_UNIT_ROWS), wanted)
     return min(rows, ceil_div(rows, count * PACKED_TILE_ROWS) * PACKED_TILE_ROWS)

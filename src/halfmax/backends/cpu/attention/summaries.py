@@ -95,7 +95,7 @@ def add_errors(config: Config, args: Args, totals: Matrix, errors: Matrix, rows:
 
 @subroutine
 def write_results(config: Config, args: Args, totals: Matrix, rows: int) -> bool:
-    """Returns False if a row's sums are not finite. They may have overflowed, so that row is given headroom."""
+    """Returns False if a row's sums are not finite. They may have overflowed, so its `headroom` is set for a retry."""
     lanes, width, size, are_finite = config.lanes, config.width, args.sizes.value_size, True
     for row in range(rows):
         summary, sums = elements(config, totals, row), elements(config, value_sums(config, totals), row)

@@ -10,7 +10,7 @@ from numba.core import cgutils, lowering, typed_passes
 from numba.core.compiler_machinery import register_pass
 
 STATUS, OWN_ARGUMENTS = ir.IntType(32), 2
-"""Numba's own arguments, for the result and for an exception, come first."""
+"""Numba's functions return a status code, and their first two arguments point to the result and to an exception."""
 
 
 def call_kernel(context: Any, builder: Any, descriptor: Any, arguments: Any) -> Any:

@@ -58,7 +58,7 @@ def _optimised(recipe: Recipe, machine: Any) -> Any:
 @contextlib.contextmanager
 def _without_debug_settings() -> Iterator[None]:
     """The user's NUMBA_* settings are meant for their own code, and must not end up in our cache."""
-    numba_config.reload_config()  # Otherwise the compiler would, and might undo what follows.
+    numba_config.reload_config()  # Now, or the compiler's own reload might undo the overrides below.
     saved = {name: getattr(numba_config, name) for name in _DEBUG_SETTINGS}
     try:
         vars(numba_config).update(dict.fromkeys(saved, 0))

@@ -1,1 +1,1 @@
-"""The kernels. Every op is row statistics and then a finisher, on one of three tilings."""
+"""The row ops' arithmetic: the terms to sum over a row, and the results to form from the sums. See `base`."""

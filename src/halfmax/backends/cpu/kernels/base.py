@@ -36,10 +36,10 @@ class RowKernel:
 
     sum_count = 1
     omitted_terms = 0
-    """How many terms of the element with the largest first term are kept out of the sums, in `Summary.max_terms`.
-    Beside them the other terms would be rounded away."""
+    """How many of the sums leave out the row's largest element, whose terms go to `Summary.max_terms` instead.
+    Adding the largest term would round the small ones away. Elements are compared by their first term."""
     plain_terms = 3
-    """How many terms a lane that is a row may add plainly, before their total joins a precise compensated sum."""
+    """Where each lane is a row: how many terms are added uncompensated, before their total joins a compensated sum."""
     has_max = False
     """Whether `prepare` makes a pass for the rows' maxima."""
     key_is_input = False

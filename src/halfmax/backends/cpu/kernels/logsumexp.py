@@ -63,7 +63,7 @@ class LogSumExpGradient(Softmax):
 class WeightedLogSumExp(Exponentials):
     """With b = m * 2**e, a term is m * exp(x) * 2**e, and e goes into the exponential's shift.
 
-    The maximum is of about x + e * ln(2), and gives the shift's offset. Beside a huge x that sum has rounded e away,
+    The shift's offset comes from the row's maximum of x + e * ln(2). For a huge x that addition rounds e away,
     so rows with an offset get their power from a second pass. A summary's `scale` holds the power.
     """
 
@@ -132,7 +132,7 @@ def _unless_special(x: Vec, b: Vec, logarithm: Vec) -> Vec:
 
 @kernel
 def _as_power(config: Config, log2: Vec) -> Vec:
-    """A whole number. Only a row that is empty or has an infinite term reaches the limit."""
+    """`log2`, clamped and rounded to an integer. Only a row that is empty or has an infinite term is clamped."""
     return nearest(config, clamped(log2, 8 * config.exponent_bias))
 
 

@@ -20,7 +20,7 @@ from halfmax.backends.cpu.variant import Variant
 class Coefficients(NamedTuple):
     """For an element's exponential `term`, the gradient by z is term * (base + by_depth * depth) + dcross * q.
 
-    At the winner's z, p * sum(q) and q cancel, so there it is winner_base + winner_by_q * q.
+    For a class with p > DOMINANT (the *winner*), q - p * sum(q) would cancel, so it is winner_base + winner_by_q * q.
     """
 
     base: Vec
@@ -49,7 +49,7 @@ class RowLossesGradient(RowKernel):
 
     @method
     def conclude(config: Config, args: Args, unit: Tile, lane: int, _: Summary) -> Coefficients:
-        """Also stores the gradient of each row's target element, which `amend` writes afterwards."""
+        """Each row's `Coefficients`. The gradient at its target goes to scratch, for `amend` to write out later."""
         if lane == 0:
             gather_targets(config, args, unit)
         given, target = config.operands, targets_of(config, args, lane)
@@ -59,7 +59,7 @@ class RowLossesGradient(RowKernel):
         dentropy = load_per_row(config, args, unit, lane, given.dentropy)
         dcross = load_per_row(config, args, unit, lane, given.dcross)
         gain = load_per_row(config, args, unit, lane, given.gain)
-        # The coefficient of p, apart from log_prob's share, for an ordinary element and for the winner.
+        # The coefficient of p, without the dlog_prob term: for an ordinary class, and for one with p > DOMINANT.
         by_p = load_per_row(config, args, unit, lane, given.dlogsumexp)
         by_p -= dentropy * load_per_row(config, args, unit, lane, given.mean_depth)
         by_winners_p = by_p - dcross * load_per_row(config, args, unit, lane, given.mass_below)
@@ -74,7 +74,7 @@ class RowLossesGradient(RowKernel):
         shared = dentropy / total, dcross, winner_z
         remaining = dcross * one_minus_max_p, row_max, shift, gain, ignored
 
-        # At the target, log_prob's share is dlog_prob * (1 - p), with 1 - p taken from `rest` at the maximum.
+        # The target's dlog_prob term is dlog_prob * (1 - p). If it is the maximum, 1 - p = rest / (1 + rest).
         z, slope = capped(config, args, target.logit)
         term = exp(config, args.rates, z - shift.offset, shift)
         at_target = dlog_prob * where(z == row_max, one_minus_max_p, (total - term) / total)

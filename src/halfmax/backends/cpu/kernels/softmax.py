@@ -84,7 +84,7 @@ class LogSoftmax(Exponentials):
 
 
 class Total(NamedTuple):
-    """A row's sum and pivot, both times its `scale`."""
+    """A row's sum(y * (dy - pivot)) and its pivot (see `SoftmaxGradient`), both times its `scale`."""
 
     value: Vec
     pivot: Vec
@@ -114,7 +114,7 @@ class SoftmaxBackward(Gradients):
 class SoftmaxGradient(SoftmaxBackward):
     """The backward formula with dy - pivot in place of dy, which changes nothing since sum(y) = 1.
 
-    The pivot is the winner's dy, or 0 if the row has no winner. The winner then drops out of sum(y * (dy - pivot)),
+    The pivot is the dy of the class with y > DOMINANT, or 0 if none. That class drops out of sum(y * (dy - pivot)),
     so its gradient keeps its precision as its y nears 1.
     """
 
@@ -188,7 +188,7 @@ class LogSoftmaxBackward(Gradients):
 
 
 class Slope(NamedTuple):
-    """Times `scale`, an element's gradient is `winner` if its term exceeds `threshold`, or else dy + term * factor."""
+    """gradient * scale is `winner` where the exponential `term` > threshold, and else dy * scale + term * factor."""
 
     factor: Vec
     threshold: Vec
@@ -248,7 +248,7 @@ class LogSoftmaxGradient(Gradients, Exponentials):
 
 @kernel
 def _is_unscaled(config: Config, args: Args, scale: Vec) -> bool:
-    """Whether a row needs no factor for its scale or the temperature. Where lanes are rows, the test would not pay."""
+    """Whether scale and temperature are both 1. Always False where lanes are rows, as the test would cost too much."""
     if config.finisher.lanes_are_rows:
         return False
     return (args.rates.inv_temperature * args.rates.x_factor == 1.0) & all_true(scale == 1.0)
@@ -256,7 +256,7 @@ def _is_unscaled(config: Config, args: Args, scale: Vec) -> bool:
 
 @kernel
 def by_logits(config: Config, args: Args, gradient: Vec) -> Vec:
-    """Turn the gradient by x / temperature + bias into the one that is wanted."""
+    """The chain rule for z = x / temperature + bias: dx = dz / temperature, or dbias = dz."""
     return gradient * (args.rates.inv_temperature * args.rates.x_factor) if config.operands.dx.is_given else gradient
 
 

@@ -128,7 +128,7 @@ class Gradients(RowKernel):
             if is_repeat or not _choose_scales(config, args, tile):
                 return
             tile, is_extreme, is_repeat = following(tile, tile, False), True, True
-            if config.keeps_terms:  # In the transposed tiling they have overwritten the staged input.
+            if config.keeps_terms:  # In the transposed tiling, the stored terms have overwritten the input's copy.
                 config.tiling.fetch(config, args, tile)
 
     @method
@@ -142,7 +142,7 @@ class Gradients(RowKernel):
 
 @kernel
 def at_scale(config: Config, basis: Basis, is_extreme: bool, dy: Vec) -> Vec:
-    if config.may_overflow and is_extreme:  # Multiplying by 1 would flush a subnormal because of some other row.
+    if config.may_overflow and is_extreme:  # Unscaled rows skip the product, which would flush a subnormal dy to 0.
         return where(basis.scale < 1.0, dy * basis.scale, dy)
     return dy
 

@@ -82,7 +82,7 @@ class Config(MathConfig):
         super().__init__(Lanes(variant.target, 8 * variant.itemsize), is_precise)
         self.op, self.tiling, self.finisher = op, tiling, finisher
         self.flag_storage = Storage("bool", 1)
-        # Only lines are broadcast. Kernels use these storages for values of different rows, side by side in scratch.
+        # Clear `is_broadcast`: kernels use these storages to load from scratch, where each row has its own value.
         in_scratch = tuple(each and each._replace(is_broadcast=False) for each in variant.storages)
         self.operands = Operands(variant.names, in_scratch)
         self.itemsizes = tuple(each.itemsize if each else 0 for each in variant.storages[:PER_ROW])

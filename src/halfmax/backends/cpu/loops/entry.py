@@ -43,7 +43,7 @@ def work(constants: Config, task_address: int) -> None:
     unit, is_earlier_due = earlier, False
     for number in range(task.first_unit + 1, task.end_unit + 1):
         later = unit_tile(config, args, number)
-        # If so, this unit's results are written while the next unit is summed.
+        # A deferred unit's results are written while the next unit is summed, to overlap stores with arithmetic.
         is_deferred = config.overlaps & (number < task.end_unit) & (later.rows == unit.rows)
         stages = task.stages & ~FINISH if is_deferred else task.stages
         run_unit(config, args, following(unit, earlier, is_earlier_due), stages, task.first_part, task.end_part)

@@ -25,7 +25,7 @@ from halfmax.backends.cpu.simd.types import Lanes, Stream, Vec
 
 
 class _Row(NamedTuple):
-    """What it takes to sum a row, and at the same time to write the results of the earlier tile's same row."""
+    """The state for summing one row, while the results of the matching row of the previous tile are written."""
 
     line: Line
     basis: Any

@@ -68,13 +68,13 @@ def _conclude_parts(config: Config, args: Args, unit: Tile) -> None:
         for part in range(1, args.sizes.parts):
             summary = config.op.merge(config, args, summary, _summary_of_part(config, args, unit, part, lane))
         conclusion = config.op.conclude(config, args, unit, lane, summary)
-        if config.has_out:  # It goes after the last part's summary, where every thread can read it.
+        if config.has_out:  # The conclusion goes after the last part's summary, where every thread can read it.
             store_part(config, args, unit, args.sizes.parts, lane, conclusion)
 
 
 @kernel
 def _finish_parts(config: Config, args: Args, unit: Tile, start: int, end: int) -> None:
-    """Kept terms are relative to their own part's maximum, so each part (then one block) has its own conclusion."""
+    """Stored exponentials are relative to their own block's maximum, so with them each block is rescaled separately."""
     while start < end:
         stop = min(start + args.sizes.block, end) if config.keeps_terms else end
         _fetch_conclusions(config, args, unit, start // args.sizes.block, 0)

@@ -35,7 +35,7 @@ class Weighted(NamedTuple):
 
 
 class Split(NamedTuple):
-    """A list as seen from a pivot."""
+    """The result of comparing a list's logits with a pivot."""
 
     weight_above: float
     next_above: float
@@ -56,7 +56,7 @@ def exponential(config: Config, row_max: float, temperature: float) -> Measure:
 
 @kernel
 def weights_of(config: Config, measure: Measure, x: Vec) -> Vec:
-    """For a rate that is not 0. The error is below 2**-22, plus that of rounding x - row_max and the rate."""
+    """2**((x - row_max) * rate) for rate != 0, within 2**-22 plus the errors of rounding x - row_max and the rate."""
     fraction, power = reduce_range(config, x - measure.row_max, measure.rate, config.rounder + config.exponent_bias)
     return where(x > measure.floor, polynomial(fraction, config.weight_coefficients) * power, 0.0)
 

@@ -173,7 +173,7 @@ def _band_from_subsample(config: Config, args: Args, row: Row, measure: Measure,
         store(some.values, index, config.bundle_width, logits(config, config.bundle, block, index))
 
     fill_weights(config, measure, some)
-    # Counting gives -inf a weight too, which `split` would not see.
+    # With rate 0, a logit of -inf also counts as 1, but `split` sums only those above -inf.
     whole = count if measure.rate == 0 else split(config, some, -math.inf).weight_above
     estimate = select(config, some, max(whole - dropped / spacing, MIN_TARGET), -math.inf, row_max)[0]
     fill_weights(config, counting(row_max), some)

@@ -58,5 +58,5 @@ _MIB = 1 << 20
 STAGED_X_AT, STAGED_WHERE_AT = 0, _MIB // 2
 BLOCK_MASSES_AT, BLOCK_TIES_AT, MAXIMA_AT = _MIB, 2 * _MIB + 512, 3 * _MIB + 1024
 WEIGHTS_AT, CANDIDATES_AT, RANKED_AT = 7 * _MIB + 2048, 12 * _MIB, 13 * _MIB
-COPIED_X_AT, COPIED_WHERE_AT = 8 * _MIB, 11 * _MIB  # Only a row too long to copy needs this room for its weights.
+COPIED_X_AT, COPIED_WHERE_AT = 8 * _MIB, 11 * _MIB  # WEIGHTS_AT overlaps these only for rows too long to copy.
 SHORTLIST_AT, POSITIONS_AT, TRUE_AT = 15 * _MIB + 256, 15 * _MIB + _MIB // 2, 16 * _MIB - 64

@@ -62,9 +62,9 @@ def bundle_of(builder: Builder, *vectors: Value) -> Value:
 
 @intrinsic
 def in_step(builder: Builder, bundle: Value) -> Value:
-    """The bundle itself, but all its vectors are computed before any is used. It emits no instruction.
+    """A scheduling barrier (empty inline assembly): all the bundle's vectors are computed before any is used.
 
-    With AVX2's 16 registers, LLVM takes a long computation one vector at a time, and its latency then shows.
+    Otherwise, with AVX2's 16 registers, LLVM finishes one vector before it starts the next, and stalls on latency.
     """
     lanes = bundle.type.lanes
     if lanes.vectors == 1 or lanes.target.name != "avx2":

@@ -40,7 +40,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     steps: int = 1
-    """How many steps of the product `inner_steps` and `outer_steps` take at once."""
+    """The unroll factor along the summed axis, in `inner_steps` and `outer_steps`."""
 
     @property
     def width(self) -> int:
@@ -52,7 +52,7 @@ class Tile(NamedTuple):
 
     @property
     def read_bytes(self) -> int:
-        """How much of the right factor its steps read."""
+        """The bytes of the right-hand matrix that one call of `inner_steps` or `outer_steps` loads."""
         return self.steps * self.columns * self.width * self.storage.itemsize
 
     @property
@@ -155,7 +155,7 @@ def copy_transposed(builder: Builder, tile: Value, c: Value, b: Value, index: Va
 
 @intrinsic
 def prefetch_steps(builder: Builder, tile: Value, address: Value) -> None:
-    """Ask for as many bytes as the tile's steps read. Any address will do: a prefetch never faults."""
+    """Prefetch `tile.read_bytes` bytes. Any address will do: a prefetch never faults."""
     for offset in range(0, tile.type.held.read_bytes, CACHE_LINE):
         for_reading, into_every_level, of_data = I32(0), I32(3), I32(1)
         line = _bytes(builder, address.ir, WORD(offset))

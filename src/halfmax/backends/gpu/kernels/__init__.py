@@ -1,1 +1,1 @@
-"""The ops' arithmetic, in a file for each file of `halfmax.ops`, and the building blocks that they share."""
+"""The row ops' arithmetic, in the classes that their declarations name, and the building blocks that they share."""

@@ -176,7 +176,7 @@ def probability(config: Config, args: Args, x: tl.tensor, shift: ExpShift, inv_s
 
 @triton.jit
 def by_logits(config: Config, args: Args, gradient: tl.tensor) -> tl.tensor:
-    """From the gradient by x / temperature + bias to the one that the call wants."""
+    """The chain rule for z = x / temperature + bias: dx = dz / temperature, or dbias = dz."""
     inv_temperature = args.derived.inv_temperature
     if has(config, "bias"):
         inv_temperature *= args.derived.x_factor

@@ -119,5 +119,5 @@ def half_log_prob(args: Args, x: tl.tensor, row_max: tl.tensor, log_sum: tl.tens
 
 @triton.jit
 def nan_if_infinite(x: tl.tensor) -> tl.tensor:
-    """0 otherwise. A row whose maximum is infinite has no softmax, and adding this makes its results NaN."""
+    """0 for a finite x, else NaN. A row whose maximum is infinite has no softmax; adding this makes it NaN."""
     return x - x

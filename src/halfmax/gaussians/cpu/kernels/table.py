@@ -64,7 +64,11 @@ def _clipped(value: float, low: float, high: float) -> float:
 
 @kernel
 def _blend(major: float, minor: float, stretch: float, xy: float) -> Blend:
-    """Choose the coarsest level of sub-pixels that resolves the minor axis. `major` and `minor` are variances."""
+    """Choose how finely to subdivide pixels (1, 4, 16... samples each), from the variances along the principal axes.
+
+    It takes the fewest samples with count * minor > FADED, up to FINEST**2. Below RESOLVED, the next finer level
+    is blended in, so that the image varies smoothly with the covariance.
+    """
     first, count = 1, 1
     while count < FINEST * FINEST and count * minor <= FADED:
         first, count = first + count, 4 * count
