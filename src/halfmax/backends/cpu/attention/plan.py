@@ -95,7 +95,7 @@ def _variant(dtypes: tuple[Any, ...], needs_float64: bool) -> Variant:
 
 @lru_cache(maxsize=256)
 def _unit_rows(rows: int, outer: int) -> int:
-    """As many as the cache holds, or fewer if the threads need more units; and about the same in each unit."""
+    """Rows in each of about equal units: as many as the cache holds, or fewer if the threads need more units."""
     wanted = min(ceil_div(UNITS_PER_THREAD * usable_cores(), outer), rows // MIN_UNIT_ROWS)
     count = max(ceil_div(rows, MAX_UNIT_ROWS), wanted)
     return min(rows, ceil_div(rows, count * PACKED_TILE_ROWS) * PACKED_TILE_ROWS)
@@ -115,10 +115,10 @@ def _scratch(rows: int, tile_rows: int, size: int, value_size: int, itemsize: in
         *(rows * 8 * 8, rows * 2 * 8, rows * 8),  # rows, spans, headrooms
         *(BLOCK, BLOCK * 8, score_stride),  # where, bias, marks
         tile_rows * SHIFT_VECTORS * vector_bytes,
-        *(tile_rows * score_stride, rows * query_stride),
+        *(2 * tile_rows * score_stride, rows * query_stride),
         *(BLOCK * key_bytes, BLOCK * value_bytes, BLOCK * value_bytes),  # gathered keys and values, cleaned values
         *(BLOCK * (key_bytes + MAX_PANEL_BYTES), (BLOCK + 1) * value_bytes),  # panels
-        *(summaries, summaries),  # totals, errors
+        *(tile_rows * summary_stride, summaries, summaries),  # section sums, totals, errors
     ]
     offsets = accumulate([ceil_div(each, CACHE_LINE) * CACHE_LINE for each in lengths], initial=0)
     return Scratch._make([*offsets, score_stride, query_stride, summary_stride])
