@@ -86,7 +86,7 @@ class Region(NamedTuple):
     """Stretches of memory, evenly spaced."""
 
     first: Matrix
-    count: int
+    stretches: int
     size: int
 
 
@@ -101,16 +101,16 @@ def region(products: Products, matrix: Matrix, stride: int, rows: int, length: i
 
 @kernel
 def part_of(whole: Region, start: int, end: int, parts: int) -> Region:
-    first = whole.count * start // parts
-    return Region(below(whole.first, first), whole.count * end // parts - first, whole.size)
+    first = whole.stretches * start // parts
+    return Region(below(whole.first, first), whole.stretches * end // parts - first, whole.size)
 
 
 @kernel
 def prefetch_share(products: Products, whole: Region, share: int, shares: int) -> None:
     """Fetching a region in small shares, between products, hides the time that memory takes."""
-    if whole.count:
+    if whole.stretches:
         part = part_of(whole, share, share + 1, shares)
-        for row in range(part.count):
+        for row in range(part.stretches):
             start = below(part.first, row).address
             for line in range(start & -CACHE_LINE, start + part.size, CACHE_LINE):
                 prefetch(products.lanes, stream(products.storage, line), 0)
