@@ -81,7 +81,7 @@ def test_the_precise_functions_keep_their_bounds(target, dtype):
     for softcap in (1.0, 30.0):
         for x in (uniform(-3 * softcap, 3 * softcap, dtype), np.exp(uniform(-60, 60, dtype))):
             exact = softcap * np.tanh(x.astype(np.longdouble) / softcap)
-            assert worst_ulp(run(x, softcap=softcap).capped, exact) <= 4
+            assert np.abs(run(x, softcap=softcap).capped / exact - 1).max() <= 6 * np.finfo(dtype).epsneg
 
 
 def test_the_short_exponential_keeps_its_bound(target):

@@ -1,6 +1,8 @@
 """Each target that this machine runs is forced and checked; every target is compiled."""
 
 import itertools
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -27,7 +29,7 @@ from halfmax.backends.cpu.plan import choose_variant, recipe_of
 from halfmax.backends.cpu.targets import TARGETS
 from halfmax.core.declaration import OPS as DECLARED
 from halfmax.core.declaration import Request
-from halfmax.core.formats import widen
+from halfmax.core.formats import format_of, widen
 
 # Every op with every format, and each loop with each of either.
 MIXES = [(op, dtype, list(LOOPS)[(i + j) % 5]) for i, op in enumerate(OPS) for j, dtype in enumerate(FORMATS)]
@@ -121,7 +123,7 @@ def test_the_guard_pages_do_catch_a_stray_read():
             "x = guarded(numpy.ones(3), 'end'); ctypes.string_at(x.ctypes.data, x.nbytes + 1)"
         print(subprocess.run([sys.executable, "-c", stray]).returncode)
     """
-    assert run_python(source, PYTHONPATH=__file__.rpartition("/cpu/")[0]) in ("-11", "-10")
+    assert run_python(source, PYTHONPATH=os.pathsep.join(sys.path)) in ("-11", "-10")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -136,7 +138,7 @@ def test_every_code_loads_exactly(target, dtype, wide):
 def test_every_code_and_every_rounding_boundary_stores_exactly(target, dtype, wide):
     codes = widen(np.arange(65536, dtype="uint16").view(dtype))
     numbers = codes[np.isfinite(codes)]
-    halfway = stored(numbers + np.copysign(hm.formats.format_of(dtype).ulp(numbers), numbers) / 2, wide)
+    halfway = stored(numbers + np.copysign(format_of(dtype).ulp(numbers), numbers) / 2, wide)
     nans = np.array([-1, np.iinfo(f"i{halfway.itemsize}").max], f"i{halfway.itemsize}").view(wide)
     with np.errstate(all="ignore"):
         x = np.concatenate(

@@ -106,7 +106,7 @@ def reduce_range(config: MathConfig, x: Vec, rate: float, rounder: Vec) -> tuple
 
 @kernel
 def capped(config: Config, args: Args, x: Vec) -> tuple[Vec, Vec]:
-    """softcap * tanh(x / softcap), within 4 ULP, and its derivative. Without a softcap, x and 1.
+    """softcap * tanh(x / softcap), within 6 u relatively, and its derivative. Without a softcap, x and 1.
 
     tanh(|t|) = (1 - e) / (1 + e) for e = exp(-2 |t|) = 2**n + 2**n * (2**f - 1). With e in those two parts,
     1 - e does not cancel for a small t.
