@@ -83,3 +83,21 @@ def test_second_derivatives(op):
     p, factor = x.softmax(0), 1 if op == KL else 1 / 4
     hessian = torch.autograd.functional.hessian(partial(getattr(hm, op), x), x.clone())
     torch.testing.assert_close(hessian, factor * (p.diag() - p.outer(p)), rtol=1e-12, atol=1e-15)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # Checking the shapes compares traced sizes.
+def test_export_to_onnx(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    class Both(torch.nn.Module):
+        def forward(self, p, q):
+            return [getattr(hm, op)(p, q, **options) for op, options in OPTIONS.items()]
+
+    p, q = logits((2, 4, 40), "float32")
+    torch.onnx.export(
+        Both(), (as_tensor(q), as_tensor(q.copy())), tmp_path / "both.onnx", input_names=SIDES, dynamo=False
+    )
+    results = onnxruntime.InferenceSession(tmp_path / "both.onnx").run(None, {"p_logits": p, "q_logits": q})
+    for (op, options), got in zip(OPTIONS.items(), results, strict=True):
+        assert_right(got, op, p, q, **options)

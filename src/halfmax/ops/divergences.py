@@ -20,7 +20,7 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import Any, NamedTuple
 
-from halfmax.core.arguments import Axis, alias, check_same_shape, format_name, real_number
+from halfmax.core.arguments import Axis, alias, format_name, real_number
 from halfmax.core.array_types import ArrayT, Numbers
 from halfmax.core.declaration import WHERE, Op, Operand, declare
 from halfmax.core.formats import common_name
@@ -92,7 +92,6 @@ def _divergence(op: Op, results: tuple[str, ...], p: Any, q: Any, where: Any, ax
     frontend = frontend_for(p)
     p = frontend.as_floats(p, "p_logits", None)
     q = frontend.as_floats(q, "q_logits", p)
-    check_same_shape("q_logits", tuple(q.shape), tuple(p.shape))
     # The logits' format sets the precision of the arithmetic. The results are declared `wide`, so are at least float32.
     dtype = common_name(format_name(p.dtype, "p_logits"), format_name(q.dtype, "q_logits"))
     inputs, constant = [p, q, where], frontend.FRAMEWORK.stop_gradient
