@@ -6,6 +6,7 @@ from halfmax.backends.cpu.jit.functions import kernel, method
 from halfmax.backends.cpu.linear.layout import PACKED_DEPTH, PANELS_AT, STRIP_ROWS, Args, Block
 from halfmax.backends.cpu.linear.matrices import Region, clear, part_of, prefetch_share, region, widen_rows
 from halfmax.backends.cpu.products import (
+    INNER_ROWS,
     MAX_CHAIN,
     OUTER_ROWS,
     Matrix,
@@ -63,9 +64,12 @@ class InnerProducts(RowCombinations):
     def multiply(config: Any, args: Args, scratch: int, sums: Matrix, x: Matrix, strip: Block, place: Place) -> None:
         weights = Matrix(strip.weight, args.weight_column_stride)
         row_bytes = strip.depth * config.weight.storage.itemsize
-        ahead = INNER_COLUMNS if strip.rows > 4 else max(4, min(INNER_COLUMNS, PREFETCH_BYTES // row_bytes))
+        ahead = INNER_COLUMNS if strip.rows >= INNER_ROWS else max(4, min(INNER_COLUMNS, PREFETCH_BYTES // row_bytes))
         for column in range(0, strip.columns, INNER_COLUMNS):
             upcoming = Upcoming(below(weights, column + ahead).address, weights.stride, row_bytes)
+            if strip.rows <= 2 and row_bytes >= PREFETCH_BYTES:
+                # The hardware follows such long rows better by itself, so ask only for a line that is cached.
+                upcoming = Upcoming(x.address, 0, 1)
             to, count = beside(sums, column * config.itemsize), min(INNER_COLUMNS, strip.columns - column)
             inner_products(config.weight, to, x, below(weights, column), strip.rows, count, strip.depth, upcoming)
 

@@ -40,7 +40,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     steps: int = 1
-    """How many steps of the product `inner_steps` and `outer_steps` take at once."""
+    """The unroll factor along the summed axis, in `inner_steps` and `outer_steps`."""
 
     @property
     def width(self) -> int:
@@ -52,7 +52,7 @@ class Tile(NamedTuple):
 
     @property
     def read_bytes(self) -> int:
-        """How much of the right factor its steps read."""
+        """The bytes of the right-hand matrix that one call of `inner_steps` or `outer_steps` loads."""
         return self.steps * self.columns * self.width * self.storage.itemsize
 
     @property
@@ -130,13 +130,14 @@ def store_tile(builder: Builder, tile: Value, c: Value, sums: Value, accumulates
 def store_lane_sums(builder: Builder, tile: Value, c: Value, sums: Value, accumulates: Value) -> None:
     """Write the sum of each accumulator's lanes to the matrix `c`, or add it. Every shape of tile adds in one order."""
     shape, vectors, pieces = tile.type.held, cgutils.unpack_tuple(builder, sums.ir), []
+    vectors += vectors[: -len(vectors) % QUAD]  # The sums of these fillers are dropped.
     for at in range(0, len(vectors), QUAD):
         first, second = (_fold(builder, vectors[pair], vectors[pair + 1], 1) for pair in (at, at + 2))
         totals = _fold(builder, first, second, 2)
         while totals.type.count > QUAD:
             totals = builder.fadd(*unbundled(builder, totals, 2))
         pieces += unbundled(builder, totals, max(1, QUAD // shape.columns))
-    _write(builder, shape, c, pieces, accumulates)
+    _write(builder, shape, c, pieces[: shape.rows], accumulates)
 
 
 @intrinsic
@@ -155,7 +156,7 @@ def copy_transposed(builder: Builder, tile: Value, c: Value, b: Value, index: Va
 
 @intrinsic
 def prefetch_steps(builder: Builder, tile: Value, address: Value) -> None:
-    """Ask for as many bytes as the tile's steps read. Any address will do: a prefetch never faults."""
+    """Prefetch `tile.read_bytes` bytes. Any address will do: a prefetch never faults."""
     for offset in range(0, tile.type.held.read_bytes, CACHE_LINE):
         for_reading, into_every_level, of_data = I32(0), I32(3), I32(1)
         line = _bytes(builder, address.ir, WORD(offset))
@@ -236,7 +237,7 @@ def _load(builder: Builder, shape: Tile, start: Any, index: Any, count: Value) -
 def _widened(builder: Builder, shape: Tile, bits: Any) -> Any:
     """On AVX2, bfloat16 usually takes two instructions. One shuffle will do if a register is free for its pattern."""
     is_bfloat = shape.storage == Storage("bfloat16", 2) and (shape.lanes.target.name, shape.lanes.bits) == ("avx2", 32)
-    if not is_bfloat or shape.rows * shape.columns > 8:
+    if not is_bfloat or shape.rows * shape.columns + min(shape.rows, shape.columns) > 14:
         return decode(builder, shape.lanes, shape.storage, bits)
     vector, zero = ir.VectorType(BYTE, 32), -128
     twice = builder.bitcast(tiled(builder, builder.bitcast(bits, ir.VectorType(WORD, 2)), 4), vector)
