@@ -8,6 +8,8 @@ import halfmax as hm
 
 
 class EveryCall(torch.nn.Module):
+    """New calls go at the end, since an older program holds only the first ones."""
+
     def forward(self, x, z, index):
         weight, soft = z[0].abs(), z.softmax(-1)
         return (
@@ -23,6 +25,15 @@ class EveryCall(torch.nn.Module):
             *hm.cross_entropy_and_grad(x, index),
             *hm.cross_entropy_and_grad(x, soft, z_loss=0.1),
             hm.cross_entropy(x, index, weight=weight, label_smoothing=0.1, z_loss=0.01),
+            hm.softmax(x, bias=z[0]),
+            hm.kl_divergence(x, z),
+            hm.js_divergence(x, z, weight=0.25),
+            hm.attention(x, z, z, causal=True, scale=0.1),
+            hm.linear(x, z),
+            hm.linear_cross_entropy(x, z, index.clamp(max=2)),
+            *hm.linear_log_prob_and_entropy(x, z, index.clamp(max=2)),
+            hm.topk_softmax(x, 2)[0],
+            x[:, 0] * hm.sample(z, top_p=0.9, uniform=z[:, 0].double().sigmoid()),
         )
 
 
