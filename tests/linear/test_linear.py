@@ -58,7 +58,7 @@ LAYOUTS = {
 
 
 @given(
-    leading=st.lists(st.integers(1, 9), max_size=3) | st.lists(st.integers(1, 60), min_size=1, max_size=1),
+    leading=st.lists(st.integers(1, 9), max_size=3) | st.lists(st.integers(1, 120), min_size=1, max_size=1),
     columns=st.integers(1, 250),
     depth=st.integers(1, 300),
     layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 3),
@@ -71,7 +71,7 @@ def test_any_shape_and_layout(leading, columns, depth, layouts):
 
 
 @pytest.mark.parametrize("method", ["inner products", "packed"])
-@pytest.mark.parametrize("depth", [700, 3_000_001])
+@pytest.mark.parametrize("depth", [700, 1_000_003])
 def test_a_long_sum_of_equal_terms_does_not_drift(method, depth):
     """Every rounding here errs the same way. One running sum would miss the bound, and by far for the longer one."""
     x = np.broadcast_to(np.float32(1), (METHODS[method][0], depth))

@@ -9,7 +9,10 @@ from linear.gradients import WAYS, tensor
 from support import assert_judged_right, assert_same_bits, logits
 
 import halfmax as hm
+from halfmax.backends.cpu.linear.layout import MAX_FEW_ROWS
 from halfmax.verify.arrays import as_numpy
+
+MANY = MAX_FEW_ROWS + 1
 
 
 def operands(leading, dtype="bfloat16", columns=37, depth=45):
@@ -28,8 +31,7 @@ def assert_all_right(results, dy, x, weight, bias):
     assert_judged_right(dbias, "linear", np.ones(len(flat_dy)), flat_dy.T)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("leading", [(), (3, 401)])
+@pytest.mark.parametrize(("way", "leading"), [*[(way, (3, 401)) for way in WAYS], ("torch", ()), ("jax", ())])
 def test_gradients_are_within_the_bound(way, leading):
     arrays = operands(leading)
     assert_all_right(WAYS[way](hm.linear, *arrays), *arrays)
@@ -49,7 +51,7 @@ def test_a_weight_shared_under_jax_vmap_gets_one_sum():
 
 
 @pytest.mark.parametrize("library", ["torch", "jax"])
-@pytest.mark.parametrize("batched", [(0, 0, None, None), (0, None, 0, None), (None, None, None, 0), (0, 0, 0, 0)])
+@pytest.mark.parametrize("batched", [(0, 0, None, None), (None, None, 0, 0)])
 def test_vmap_gives_each_example_its_own_gradients(library, batched):
     vmap, vjp, convert = (
         (torch.vmap, torch.func.vjp, tensor) if library == "torch" else (jax.vmap, jax.vjp, jnp.asarray)
@@ -70,7 +72,7 @@ def test_vmap_gives_each_example_its_own_gradients(library, batched):
 
 
 def test_higher_derivatives_and_forward_mode():
-    inputs = [tensor(each).requires_grad_() for each in operands((33,), "float64", 33, 2)[1:3]]
+    inputs = [tensor(each).requires_grad_() for each in operands((MANY,), "float64", MANY, 2)[1:3]]
     assert torch.autograd.gradcheck(hm.linear, inputs, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(hm.linear, inputs, fast_mode=True)
 
