@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -26,6 +27,12 @@ def pytest_configure(config):
     torch.set_num_threads(1)  # Test processes run side by side, and OpenMP crawls when its cores are taken.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For the same reason. The processes that start from here read it.
     os.environ["HALFMAX_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "kernels")
+
+
+def pytest_collection_finish():
+    """Compilers make many objects, and each full collection would walk all of PyTorch's and JAX's again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture

@@ -33,6 +33,11 @@ LOOPS = {
 }
 
 
+def slow(*values):
+    """A case that only `make test-slow` runs, since a cheaper one of the same test covers its code."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def stored(values, dtype):
     return format_of(dtype).round(values)
 

@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from attention.calls import KERNELS, assert_right, operands, random_call
-from support import FORMATS, assert_same_bits, beside_a_guard_page, logits, stored
+from support import FORMATS, assert_same_bits, beside_a_guard_page, logits, slow, stored
 
 import halfmax as hm
 from halfmax.backends.cpu import targets
@@ -16,8 +16,9 @@ QUERIES = [3, 40]
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
-def test_random_calls_are_within_the_bound(dtype):
-    for seed in range(20 if dtype == "float64" else 120):
+@pytest.mark.parametrize("seeds", [range(48), slow(range(48, 120))])
+def test_random_calls_are_within_the_bound(dtype, seeds):
+    for seed in seeds[:: 4 if dtype == "float64" else 1]:
         inputs, options = random_call(seed, dtype, 300 if dtype == "float64" else 700)
         assert_right(*inputs, **options)
 

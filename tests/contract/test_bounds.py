@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BACKWARD, FORMATS, FORWARD, LOOPS, OPS, assert_within_bound, inputs_for, logits, stored
+from support import BACKWARD, FORMATS, FORWARD, LOOPS, OPS, assert_within_bound, inputs_for, logits, slow, stored
 
 from halfmax.core.formats import format_of
 
@@ -20,7 +20,14 @@ def test_every_op_format_and_loop_keeps_the_bound(op, dtype, loop):
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"), list(zip(OPS, ["float16", "float32", "bfloat16", "float32", "float16"], strict=True))
+    ("op", "dtype"),
+    [
+        ("softmax", "float16"),
+        ("softmax_backward", "float32"),
+        slow("log_softmax", "float32"),
+        slow("logsumexp", "bfloat16"),
+        slow("log_softmax_backward", "float16"),
+    ],
 )
 @pytest.mark.libraries("numpy")
 def test_every_width_up_to_4100(op, dtype):
@@ -47,7 +54,7 @@ def test_a_peak_above_a_plateau(op, dtype, length, axis):
     assert_within_bound(op, stored(x if axis else x.T.copy(), dtype), axis=axis)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", slow("float64")])
 @pytest.mark.parametrize("op", FORWARD)
 @pytest.mark.parametrize(("shape", "axis"), [((1, 1_100_000), 1), ((40_000, 3), 0)])
 @pytest.mark.libraries("numpy")

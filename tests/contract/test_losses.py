@@ -221,7 +221,7 @@ def test_lists_and_one_hot_booleans():
 def test_integers_in_the_logits_shape_are_not_read_as_probabilities(target, convert):
     x = np.zeros(np.shape(target), "float32")
     for function in (hm.cross_entropy, hm.cross_entropy_and_grad, hm.reference.cross_entropy):
-        with pytest.raises(TypeError, match="target"):
+        with pytest.raises(ValueError, match="target holds integers"):
             function(x, convert(target))
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from support import assert_judged_right, labels, logits
+from support import assert_judged_right, labels, logits, slow
 
 import halfmax as hm
 import halfmax.distributed as sharded
@@ -125,7 +125,7 @@ def gather_results(ranks, folder):
     return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
 
 
-@pytest.mark.parametrize("ranks", SIZES)
+@pytest.mark.parametrize("ranks", [slow(2), 3])
 def test_ranks_agree_with_each_other_and_with_one_process(ranks, tmp_path):
     results = gather_results(ranks, tmp_path)
     for name, outcome in results[0]["disagreements"].items():
@@ -161,6 +161,7 @@ def test_ranks_agree_with_each_other_and_with_one_process(ranks, tmp_path):
         assert all(message in each[name] for each in results)
 
 
+@pytest.mark.slow
 def test_the_example_learns_under_torchrun():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     command = [

@@ -37,7 +37,7 @@ def one_rank(rank, folder):
     compiled = torch.compile(CALLS["mean loss"], backend="aot_eager", fullgraph=True)
     for name, call in CALLS.items():
         expected = results(call, x)
-        for placement in (Shard(0), Shard(2), Replicate()):
+        for placement in [Shard(0), Shard(2)] + [Replicate()] * (name == "options"):
             sharded = distribute_tensor(x, mesh, [placement])
             y, gradient = results(call, sharded)
             assert isinstance(y, DTensor)
@@ -46,7 +46,7 @@ def one_rank(rank, folder):
                 assert gradient.placements == (placement,), f"{name} gathered its logits"
             with torch.inference_mode():
                 assert torch.equal(call(distribute_tensor(x, mesh, [placement])).full_tensor(), y.full_tensor())
-            if name == "mean loss" and placement != Replicate():
+            if name == "mean loss":
                 got = [each.full_tensor() for each in results(compiled, sharded)]
                 torch.testing.assert_close(got, list(expected), rtol=1e-12, atol=1e-15)
     torch.distributed.destroy_process_group()

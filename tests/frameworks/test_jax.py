@@ -7,12 +7,12 @@ import pytest
 from frameworks.calls import CALLS, inputs
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
-from support import FORWARD, logits, run_python
+from support import FORWARD, logits, run_python, slow
 
 import halfmax as hm
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", [slow(each) if f"{each}, all options" in CALLS else each for each in CALLS])
 def test_check_grads(call):
     function = jax.jit(partial(CALLS[call], jnp))
     with jax.enable_x64(True):

@@ -71,7 +71,6 @@ def test_every_operator_that_a_graph_can_hold_passes_opcheck():
         "row_losses_with_cross",
         "kl_sums",
         "js_sums",
-        "normaliser",
         "sorted_softmax",
         "linear_product",
     }

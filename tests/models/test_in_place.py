@@ -69,7 +69,7 @@ def test_a_model_with_the_same_config_does_not_change(calls):
 )
 def test_a_copy_is_accelerated_and_independent(clone, calls):
     stock, fast, report = pair("llama")
-    logits, other = fast(**inputs(fast)).logits, clone(fast)
+    logits, other = fast(**inputs(fast, labels=True)).logits.clone(), clone(fast)
     report.undo()
     torch.nn.init.zeros_(fast.lm_head.weight)
     calls.clear()

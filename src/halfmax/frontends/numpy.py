@@ -69,7 +69,10 @@ def apply(
         axis = plain_axis(axis)
     if dtype is not None:
         dtype = require_format(dtype, "dtype", KERNEL_FORMATS).name
-    out_layout = None if out is None else _layout_of_out(out)
+    out_layout = None
+    if out is not None:
+        out_layout = _layout_of_out(out)
+        inputs = tuple([_apart_from(out, each) if type(each) is np.ndarray else each for each in inputs])
     launch = _checked_launcher(op, _layouts(inputs), axis, scalars, results, dtype, out_layout, keepdims, options)
     if launch is None:
         arrays, dtype = as_arrays(_SELF, op, inputs, dtype, out)
@@ -165,7 +168,7 @@ def _launcher(request: Request, scalars: Scalars, layouts: Any, out_layout: Any)
 
     def by_kernel(inputs: Sequence[Any], out: Array | None) -> list[Array]:
         if out is not None:
-            run_on_arrays(plan, packed_scalars, *[_apart_from(out, each) for each in given(inputs)], out)
+            run_on_arrays(plan, packed_scalars, *given(inputs), out)
             return [out]
         results: list[Array] = [*map(call, allocators)]
         run_on_arrays(plan, packed_scalars, *given(inputs), *results)

@@ -131,7 +131,7 @@ class LossCall:
         self.inputs = (logits, soft, weight if classes else None, index)
         self.output = OUTPUT_OF_REDUCTION[options.reduction]
         self.statistics = STATISTICS if soft is not None or options.label_smoothing > 0 else STATISTICS[:2]
-        if hasattr(classes, "double"):  # Under torch.jit.trace a size is a tensor, which would divide in float32.
+        if isinstance(classes, type(logits)):  # Under torch.jit.trace a size is a tensor, which divides in float32.
             classes = classes.double()
         self.scalars = Scalars(
             softcap=options.softcap or 0.0,
