@@ -117,10 +117,7 @@ class CrossEntropy(Distribution):
         weights = np.ones(rows.length) if weight is None else arguments.real_array(weight, "weight")
         loss_arguments.check_weight_shape(weights.shape, rows.length)
         self.is_weighted, soft = weight is not None, np.zeros_like(self.x)
-        if loss_arguments.rank_of(target, "target") == len(rows.shape):
-            loss_arguments.check_soft_target(np.shape(target), rows.shape, self.axis, options.ignore_index)
-            if (dtype := arguments.plain_array(target, "target").dtype).kind in "iu":
-                raise TypeError(f"target has the logits' shape but holds {dtype} data; probabilities must be floats")
+        if loss_arguments.holds_probabilities(target, rows.shape, self.axis, options.ignore_index):
             soft, shares = rows.take(target, "target"), np.ones(self.row_max.shape)
         else:
             self.select(target, "target", ignore_index)
