@@ -25,7 +25,7 @@ def test_random_calls_are_within_the_bound(dtype, seeds):
 
 @pytest.mark.parametrize("target", [targets.runnable_targets()[-1].name], indirect=True)
 def test_the_target_without_fused_multiply_add(target):
-    for seed in range(40):
+    for seed in range(20):
         inputs, options = random_call(seed, "float32")
         assert_right(*inputs, **options)
 

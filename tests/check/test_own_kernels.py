@@ -4,11 +4,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+from support import slow
 
 import halfmax as hm
 
 
-@pytest.mark.parametrize(("op", "max_width"), [("softmax", None), ("log_softmax_backward", 1100)])
+@pytest.mark.parametrize(("op", "max_width"), [("softmax", None), slow("log_softmax_backward", 1100)])
 def test_halfmax_passes(op, max_width):
     assert hm.check(getattr(hm, op), op, "float16", max_width=max_width, layouts=["packed", "sliced"]).ok
 

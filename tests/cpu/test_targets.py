@@ -19,6 +19,7 @@ from support import (
     labels,
     logits,
     run_python,
+    slow,
     stored,
 )
 
@@ -171,7 +172,13 @@ def _assembly(target, name, dtype, loop):
 
 @pytest.mark.parametrize(
     ("name", "conversion"),
-    [("avx512-bf16", "vcvtph2ps"), ("avx512", "vcvtph2ps"), ("avx2", "vcvtph2ps"), ("neon", "fcvtl"), ("baseline", "")],
+    [
+        ("avx512-bf16", "vcvtph2ps"),
+        slow("avx512", "vcvtph2ps"),
+        slow("avx2", "vcvtph2ps"),
+        ("neon", "fcvtl"),
+        slow("baseline", ""),
+    ],
 )
 def test_every_target_compiles_with_no_call_to_a_runtime_helper(name, conversion):
     for op, dtype, loop in MIXES[:: 4 if name == "neon" else 20] + (MIXES[1:4] if name == "neon" else []):

@@ -12,6 +12,7 @@ from support import (
     beside_a_guard_page,
     inputs_for,
     logits,
+    slow,
 )
 
 import halfmax as hm
@@ -127,7 +128,7 @@ def test_every_other_element_is_read_up_to_the_last_and_no_further(dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "axis", "length"), [("float16", 1, 70), ("float64", 1, 70), ("float32", 0, 70), ("float32", 1, 9001)]
+    ("dtype", "axis", "length"), [("float16", 1, 70), slow("float64", 1, 70), ("float32", 0, 70), ("float32", 1, 9001)]
 )
 def test_transposed_gradients_and_masks_change_no_bit(dtype, axis, length):
     for rows, side in zip((3, 16, 37, 70), itertools.cycle(("start", "end"))):

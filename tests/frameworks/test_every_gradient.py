@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from frameworks.ways import BY_FORMULA, WAYS, two_devices
 from jax.sharding import PartitionSpec
-from support import stored
+from support import slow, stored
 
 import halfmax as hm
 
@@ -147,7 +147,7 @@ def assert_right_gradient(way, dtype, name, is_formula):
     assert_within(got, exact, allowed)
 
 
-OTHER_FORMATS = [("torch", "bfloat16"), ("jax.jit", "float64"), ("another device", "float64")]
+OTHER_FORMATS = [("torch", "bfloat16"), slow("jax.jit", "float64"), slow("another device", "float64")]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.test_util import check_grads
-from support import LOOPS, assert_judged_right, assert_same_bits, hide_torchs_kernels, labels, logits, stored
+from support import LOOPS, assert_judged_right, assert_same_bits, hide_torchs_kernels, labels, logits, slow, stored
 from torch.nn import functional
 
 import halfmax as hm
@@ -76,7 +76,7 @@ def test_pytorch_derivatives_of_first_and_second_order(name):
     assert torch.autograd.gradgradcheck(call, tensors(), check_fwd_over_rev=True, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [each if each in ("options", "scores") else slow(each) for each in CALLS])
 def test_jax_derivatives_of_first_and_second_order(name):
     call = jax.jit(lambda *inputs: CALLS[name](*inputs, TARGET))
     check_grads(call, [jnp.asarray(each) for each in (X, SOFT, WEIGHT)], 2 if name in ("options", "scores") else 1)
