@@ -35,6 +35,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 20)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton's bindings report leaks at exit.
+
+
 @pytest.fixture
 def threads():
     """Sets the number of threads, ours and PyTorch's, until the test ends."""
