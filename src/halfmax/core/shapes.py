@@ -58,11 +58,16 @@ def aligned_shapes(op: Op, input_shapes: Sequence[Shape | None], axes: tuple[int
     }
 
 
+def broadcast(shape: Sequence[int], other: Sequence[int]) -> Shape:
+    """Of two shapes with one rank, unchecked. Sizes may be symbolic, so NumPy's function will not do."""
+    return tuple([theirs if size == 1 else size for size, theirs in zip(shape, other, strict=True)])
+
+
 def full_shape(op: Op, input_shapes: Sequence[Shape | None], axes: tuple[int, ...]) -> Shape:
-    """The shape to which the inputs broadcast. Sizes may be symbolic, so NumPy's function will not do."""
+    """The shape to which the inputs broadcast."""
     full, *others = aligned_shapes(op, input_shapes, axes).values()
     for own in others:
-        full = tuple([other if size == 1 else size for size, other in zip(full, own, strict=True)])
+        full = broadcast(full, own)
     return full
 
 

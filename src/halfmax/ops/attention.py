@@ -9,6 +9,7 @@ from halfmax.core.declaration import WHERE, Op, Operand, Request, declare
 from halfmax.core.formulas import Rows
 from halfmax.core.loss_arguments import LARGEST_SCALE, bounded, divisor
 from halfmax.core.scalars import DEFAULT_SCALARS, Scalars
+from halfmax.core.shapes import broadcast
 from halfmax.frontends import Frontend, frontend_for
 from halfmax.frontends.symbolic import traceable
 from halfmax.ops import attention_blocks
@@ -138,7 +139,7 @@ def _broadcast(shapes: list[Shape]) -> Shape:
     full = (1,) * max([len(each) for each in shapes])
     for shape in shapes:
         own = (1,) * (len(full) - len(shape)) + shape
-        full = tuple([other if size == 1 else size for size, other in zip(full, own, strict=True)])
+        full = broadcast(full, own)
     return full
 
 

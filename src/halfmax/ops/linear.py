@@ -9,6 +9,7 @@ from halfmax.core.array_types import ArrayT, Numbers
 from halfmax.core.declaration import Op, Operand, Request, declare
 from halfmax.core.formulas import Rows, evaluate
 from halfmax.core.scalars import DEFAULT_SCALARS
+from halfmax.core.shapes import broadcast
 from halfmax.frontends import frontend_for
 from halfmax.frontends.symbolic import traceable
 
@@ -72,10 +73,10 @@ def product(
 
 
 def broadcast_leading(input_shapes: dict[str, Shape], count: int) -> Shape:
-    """What the inputs' first `count` axes broadcast to. Sizes may be symbolic, so NumPy's function will not do."""
+    """What the inputs' first `count` axes broadcast to."""
     full = (1,) * count
     for own in input_shapes.values():
-        full = tuple([other if size == 1 else size for size, other in zip(full, own, strict=False)])
+        full = broadcast(full, own[:count])
     return full
 
 

@@ -13,6 +13,7 @@ from halfmax.core.array_types import ArrayT, Numbers
 from halfmax.core.declaration import WHERE, Op, Operand, Request, declare
 from halfmax.core.formulas import Rows
 from halfmax.core.scalars import row_scalars
+from halfmax.core.shapes import broadcast
 from halfmax.frontends import frontend_for
 from halfmax.frontends.symbolic import traceable
 from halfmax.ops.sampling_formula import by_onnx_topk, by_sort, positions_along
@@ -72,7 +73,7 @@ def _with_length(request: Request, shapes: dict[str, Shape], length: int) -> Sha
     """The shape to which the operands' other axes broadcast, with this length along the classes' axis."""
     shape = list(shapes["x"])
     for own in shapes.values():
-        shape = [other if size == 1 else size for size, other in zip(shape, own, strict=True)]
+        shape = list(broadcast(shape, own))
     shape[request.axes[0]] = length
     return tuple(shape)
 

@@ -25,7 +25,7 @@ from halfmax.frontends.torch.matrices import MATRICES, matmul
 
 def _take_along_axis(values: Tensor, index: Tensor, axis: int) -> Tensor:
     """`torch.take_along_dim` would turn an exported program's dynamic sizes into constants."""
-    sizes = [other if size == 1 else size for size, other in zip(values.shape, index.shape, strict=True)]
+    sizes = list(shapes.broadcast(values.shape, index.shape))
     sizes[axis] = -1
     return values.expand(sizes).gather(axis, index.long().expand(sizes))
 
